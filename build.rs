@@ -1,0 +1,41 @@
+//! Builds the C++ shim against the llama.cpp of `llama-cpp-sys-2`, and its Rust bindings.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const SHIM: &str = "host/llama/shim";
+
+fn main() {
+    println!("cargo:rerun-if-changed={SHIM}");
+    let source = llama_source();
+
+    let installed = cmake::Config::new(SHIM).profile("Release").define("LLAMA_SOURCE", &source).build();
+    println!("cargo:rustc-link-search={}/lib", installed.display());
+    println!("cargo:rustc-link-lib=static=tapline_shim");
+
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    bindgen::builder()
+        .header(format!("{SHIM}/shim.h"))
+        .clang_arg(format!("-I{}/include", source.display()))
+        .clang_arg(format!("-I{}/ggml/include", source.display()))
+        .allowlist_item("(tl|TL)_.*")
+        .allowlist_recursively(false)
+        .prepend_enum_name(false)
+        .generate_comments(false)
+        .generate()
+        .expect("bindgen reads shim.h; is libclang installed?")
+        .write_to_file(out.join("shim.rs"))
+        .expect("OUT_DIR is writable");
+}
+
+/// The crate installs only the public headers. Its CMake cache says where the rest are.
+fn llama_source() -> PathBuf {
+    let root = env::var_os("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 exports its build folder");
+    let cache = fs::read_to_string(Path::new(&root).join("build/CMakeCache.txt"))
+        .expect("llama-cpp-sys-2 leaves a CMake cache");
+    cache
+        .lines()
+        .find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))
+        .expect("the CMake cache names its source folder")
+        .into()
+}

@@ -1,0 +1,3 @@
+//! Exact hidden states from language models running on llama.cpp.
+
+pub mod llama;

@@ -1,0 +1,104 @@
+//! Process-wide start-up, and llama.cpp's log.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::Once;
+
+use super::{shim, sys};
+
+/// llama.cpp's first errors name the cause; later ones repeat that something failed.
+const KEPT_ERRORS: usize = 2;
+
+#[derive(Default)]
+struct Log {
+    line: String,
+    level: sys::ggml_log_level,
+    errors: Vec<String>,
+    muted: bool,
+}
+
+thread_local! {
+    static LOG: RefCell<Log> = RefCell::default();
+}
+
+/// Starts the backend if need be, and forgets this thread's earlier errors.
+pub(super) fn enter() {
+    static START: Once = Once::new();
+    // SAFETY: `Once` serialises the calls, and `on_log` ignores its user data.
+    START.call_once(|| unsafe {
+        sys::llama_log_set(Some(on_log), std::ptr::null_mut());
+        shim::tl_init();
+    });
+    LOG.with_borrow_mut(|log| log.errors.clear());
+}
+
+/// Why the last call on this thread failed: what it threw, or else what it logged.
+pub(super) fn failure() -> String {
+    // SAFETY: the shim returns a C string that lives until its next call on this thread.
+    let thrown = unsafe { text(shim::tl_take_error()) };
+    let logged = LOG.with_borrow_mut(|log| std::mem::take(&mut log.errors));
+    match (thrown.is_empty(), logged.is_empty()) {
+        (false, _) => thrown,
+        (true, false) => logged.join("; "),
+        (true, true) => "llama.cpp gave no reason".to_owned(),
+    }
+}
+
+/// Keeps the log of a call that is expected to fail away from `tracing`.
+pub(super) fn muted<T>(call: impl FnOnce() -> T) -> T {
+    LOG.with_borrow_mut(|log| log.muted = true);
+    let result = call();
+    LOG.with_borrow_mut(|log| log.muted = false);
+    result
+}
+
+/// Copies a C string; null gives an empty one.
+///
+/// # Safety
+/// `pointer` is null or points to a NUL-terminated string.
+pub(super) unsafe fn text(pointer: *const c_char) -> String {
+    if pointer.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's contract.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+}
+
+unsafe extern "C" fn on_log(level: sys::ggml_log_level, fragment: *const c_char, _: *mut c_void) {
+    // SAFETY: ggml passes a C string.
+    let fragment = unsafe { text(fragment) };
+    // A subscriber may panic, and a thread that is exiting has no `LOG`. Neither may reach C.
+    let _ = std::panic::catch_unwind(|| LOG.try_with(|log| log.borrow_mut().push(level, &fragment)));
+}
+
+impl Log {
+    /// Lines arrive in fragments, and the first fragment has the level.
+    fn push(&mut self, level: sys::ggml_log_level, fragment: &str) {
+        if level != sys::GGML_LOG_LEVEL_CONT {
+            self.level = level;
+        }
+        self.line.push_str(fragment);
+        if !self.line.ends_with('\n') {
+            return;
+        }
+        let line = std::mem::take(&mut self.line);
+        let line = line.trim();
+        if self.level == sys::GGML_LOG_LEVEL_ERROR && self.errors.len() < KEPT_ERRORS {
+            self.errors.push(without_function(line).to_owned());
+        }
+        match self.level {
+            _ if self.muted || line.is_empty() => {}
+            sys::GGML_LOG_LEVEL_ERROR => tracing::error!(target: "llama_cpp", "{line}"),
+            sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama_cpp", "{line}"),
+            sys::GGML_LOG_LEVEL_INFO => tracing::info!(target: "llama_cpp", "{line}"),
+            _ => tracing::debug!(target: "llama_cpp", "{line}"),
+        }
+    }
+}
+
+fn without_function(line: &str) -> &str {
+    match line.split_once(": ") {
+        Some((function, rest)) if !function.contains(' ') => rest,
+        _ => line,
+    }
+}

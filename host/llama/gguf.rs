@@ -1,0 +1,189 @@
+//! Writing GGUF files, a tensor at a time.
+
+use std::collections::HashSet;
+use std::ffi::CString;
+use std::io::{self, Write};
+use std::ptr::{self, NonNull};
+
+use super::{Error, backend, sys};
+
+const ALIGNMENT: usize = 32;
+
+/// A metadata value.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(missing_docs)] // Named for what they hold.
+pub enum Value {
+    Bool(bool),
+    U16(u16),
+    U32(u32),
+    I32(i32),
+    F32(f32),
+    Text(String),
+    I32s(Vec<i32>),
+    Texts(Vec<String>),
+}
+
+/// How a tensor's values are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)] // Named as in ggml.
+pub enum Storage {
+    F32,
+    F16,
+    Q8_0,
+}
+
+impl Storage {
+    /// The number of values that are stored together. A row's length must be a multiple of it.
+    pub fn block(self) -> usize {
+        if self == Self::Q8_0 { 32 } else { 1 }
+    }
+
+    fn ggml(self) -> sys::ggml_type {
+        match self {
+            Self::F32 => sys::GGML_TYPE_F32,
+            Self::F16 => sys::GGML_TYPE_F16,
+            Self::Q8_0 => sys::GGML_TYPE_Q8_0,
+        }
+    }
+}
+
+/// A tensor to be written.
+#[derive(Debug, Clone)]
+pub struct TensorInfo {
+    /// llama.cpp's name for it.
+    pub name: String,
+    /// One to four extents, innermost first.
+    pub shape: Vec<usize>,
+    /// How it is stored.
+    pub storage: Storage,
+}
+
+/// Writes a GGUF file. `values` is asked for each tensor in turn, by its index in `tensors`.
+pub fn write<E: From<Error> + From<io::Error>>(
+    out: &mut impl Write,
+    metadata: &[(String, Value)],
+    tensors: &[TensorInfo],
+    mut values: impl FnMut(usize) -> Result<Vec<f32>, E>,
+) -> Result<(), E> {
+    backend::enter();
+    let mut header = Header::new()?;
+    metadata.iter().try_for_each(|(key, value)| header.set(key, value))?;
+    tensors.iter().try_for_each(|tensor| header.add(tensor))?;
+    out.write_all(&header.bytes())?;
+    for (index, tensor) in tensors.iter().enumerate() {
+        out.write_all(&encode(tensor, &values(index)?)?)?;
+    }
+    Ok(())
+}
+
+/// The bytes of a tensor that `Header::add` accepted, padded.
+fn encode(tensor: &TensorInfo, values: &[f32]) -> Result<Vec<u8>, Error> {
+    if values.len() != tensor.shape.iter().product::<usize>() {
+        return Err(Error::Gguf(format!("{} values do not fill `{}`", values.len(), tensor.name)));
+    }
+    let (kind, width) = (tensor.storage.ggml(), tensor.shape[0]);
+    let rows = values.len() / width;
+    // SAFETY: the width is a multiple of the block, the values fill the rows, and the output is
+    // as long as ggml says the rows are, aligned for any type.
+    unsafe {
+        let size = (sys::ggml_row_size(kind, width as i64) * rows).next_multiple_of(ALIGNMENT);
+        let mut words = vec![0u32; size / size_of::<u32>()];
+        sys::ggml_quantize_chunk(
+            kind,
+            values.as_ptr(),
+            words.as_mut_ptr().cast(),
+            0,
+            rows as i64,
+            width as i64,
+            ptr::null(),
+        );
+        Ok(bytemuck::cast_slice(&words).to_vec())
+    }
+}
+
+struct Header {
+    raw: NonNull<sys::gguf_context>,
+    names: HashSet<String>,
+}
+
+impl Header {
+    fn new() -> Result<Self, Error> {
+        // SAFETY: takes no arguments.
+        let raw = NonNull::new(unsafe { sys::gguf_init_empty() }).ok_or_else(|| Error::Gguf(backend::failure()))?;
+        Ok(Self { raw, names: HashSet::new() })
+    }
+
+    fn set(&mut self, key: &str, value: &Value) -> Result<(), Error> {
+        if key.is_empty() || key == "general.alignment" {
+            return Err(Error::Gguf(format!("`{key}` cannot be set")));
+        }
+        let c_key = c_string(key)?;
+        let (raw, key) = (self.raw.as_ptr(), c_key.as_ptr());
+        // SAFETY: the key is neither empty nor reserved. ggml copies what it is given, and
+        // each array is as long as stated.
+        unsafe {
+            match value {
+                Value::Bool(value) => sys::gguf_set_val_bool(raw, key, *value),
+                Value::U16(value) => sys::gguf_set_val_u16(raw, key, *value),
+                Value::U32(value) => sys::gguf_set_val_u32(raw, key, *value),
+                Value::I32(value) => sys::gguf_set_val_i32(raw, key, *value),
+                Value::F32(value) => sys::gguf_set_val_f32(raw, key, *value),
+                Value::Text(text) => sys::gguf_set_val_str(raw, key, c_string(text)?.as_ptr()),
+                Value::I32s(values) => {
+                    sys::gguf_set_arr_data(raw, key, sys::GGUF_TYPE_INT32, values.as_ptr().cast(), values.len());
+                }
+                Value::Texts(texts) => {
+                    let texts = texts.iter().map(|text| c_string(text)).collect::<Result<Vec<_>, _>>()?;
+                    let mut pointers: Vec<_> = texts.iter().map(|text| text.as_ptr()).collect();
+                    sys::gguf_set_arr_str(raw, key, pointers.as_mut_ptr(), pointers.len());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, tensor: &TensorInfo) -> Result<(), Error> {
+        let TensorInfo { name, shape, storage } = tensor;
+        let count = shape.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent));
+        let sound = (1..=4).contains(&shape.len()) && matches!(count, Some(1..0x1_0000_0000_0000));
+        if !sound || shape[0] % storage.block() != 0 || name.len() >= 64 || !self.names.insert(name.clone()) {
+            return Err(Error::Gguf(format!("`{name}` of shape {shape:?} cannot be stored as {storage:?}")));
+        }
+        let name = c_string(name)?;
+        let shape: Vec<_> = shape.iter().map(|&extent| extent as i64).collect();
+        // SAFETY: the scratch context has room for one description, whose shape and new name
+        // were checked above. The header copies it.
+        unsafe {
+            let params = sys::ggml_init_params {
+                mem_size: sys::ggml_tensor_overhead(),
+                mem_buffer: ptr::null_mut(),
+                no_alloc: true,
+            };
+            let scratch = sys::ggml_init(params);
+            let described = sys::ggml_new_tensor(scratch, storage.ggml(), shape.len() as i32, shape.as_ptr());
+            sys::gguf_add_tensor(self.raw.as_ptr(), sys::ggml_set_name(described, name.as_ptr()));
+            sys::ggml_free(scratch);
+        }
+        Ok(())
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        // SAFETY: the buffer is as long as ggml says the header is.
+        unsafe {
+            let mut bytes = vec![0u8; sys::gguf_get_meta_size(self.raw.as_ptr())];
+            sys::gguf_get_meta_data(self.raw.as_ptr(), bytes.as_mut_ptr().cast());
+            bytes
+        }
+    }
+}
+
+impl Drop for Header {
+    fn drop(&mut self) {
+        // SAFETY: the header is ours.
+        unsafe { sys::gguf_free(self.raw.as_ptr()) }
+    }
+}
+
+fn c_string(text: &str) -> Result<CString, Error> {
+    CString::new(text).map_err(|_| Error::Gguf(format!("{text:?} holds a NUL byte")))
+}

@@ -1,0 +1,256 @@
+//! What a model computes: its nodes, how to find each again, and which hold a row per token.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::context::{Context, Sizes};
+use super::options::default_threads;
+use super::tap::Active;
+use super::{CacheType, Error, Flow, Keep, Memory, Model, Node, Row, Tap, TapError, Tensor, backend, sys};
+
+/// A ggml operation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Op(pub(super) sys::ggml_op);
+
+#[allow(missing_docs)] // Named as in ggml.
+impl Op {
+    pub const ADD: Self = Self(sys::GGML_OP_ADD);
+    pub const MUL: Self = Self(sys::GGML_OP_MUL);
+    pub const NORM: Self = Self(sys::GGML_OP_NORM);
+    pub const RMS_NORM: Self = Self(sys::GGML_OP_RMS_NORM);
+    pub const GET_ROWS: Self = Self(sys::GGML_OP_GET_ROWS);
+}
+
+/// How to recognise a node in any pass.
+///
+/// Names alone are not enough: some repeat, and ggml names the unnamed by an index that changes
+/// with the batch. An unnamed node is known by the way from it to an operand that has a name.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    /// From the node down: each operation, and which operand to follow. Empty for a named node.
+    pub path: Vec<(Op, usize)>,
+    /// The name at the end of the path.
+    pub name: String,
+    /// How many earlier nodes of a pass fit the same path and name.
+    pub occurrence: usize,
+}
+
+impl Address {
+    /// The name at the end of `path` from `node`, if the operations match.
+    pub fn follow<'graph>(path: &[(Op, usize)], node: Node<'graph>) -> Option<&'graph str> {
+        let end = path.iter().try_fold(node, |node, &(op, operand)| node.source(operand).filter(|_| node.op() == op));
+        end.map(Node::name)
+    }
+}
+
+/// Where the tokens are in a tensor that has one row for each.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Layout {
+    /// The axes that make a row; see [`Tensor::rows`].
+    pub inner: usize,
+    /// The values in a row.
+    pub width: usize,
+    /// It has rows only for tokens that are kept beyond [`Keep::Cache`].
+    pub kept_only: bool,
+}
+
+/// A node of a model's [`Graph`].
+#[derive(Debug, Clone)]
+pub struct GraphNode {
+    /// How to find it in a pass.
+    pub address: Address,
+    /// The operation that computes it.
+    pub op: Op,
+    /// Its operands that are computed too, as indices of earlier nodes.
+    pub sources: Vec<usize>,
+    /// Where its tokens are, or why it cannot be read a token at a time.
+    pub layout: Result<Layout, &'static str>,
+}
+
+impl GraphNode {
+    /// Its name, if it has one of its own.
+    pub fn name(&self) -> Option<&str> {
+        Some(self.address.name.as_str()).filter(|name| self.address.path.is_empty() && is_stable(name))
+    }
+}
+
+/// The nodes that a model computes, in order.
+#[derive(Debug)]
+pub struct Graph {
+    nodes: Vec<GraphNode>,
+    by_name: HashMap<String, Vec<usize>>,
+    memory: Memory,
+}
+
+impl Graph {
+    /// All nodes.
+    pub fn nodes(&self) -> &[GraphNode] {
+        &self.nodes
+    }
+
+    /// The indices of the nodes with exactly this name.
+    pub fn named(&self, name: &str) -> &[usize] {
+        self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// How the model remembers earlier tokens.
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// Compares two trial passes. An axis holds tokens if it follows their number in both while
+    /// the others stay as they are. The second pass spans more than the 256 cells to which the
+    /// cache is padded, so that a tensor whose width follows the cache gives itself away.
+    pub(super) fn probe(model: &Model) -> Result<Self, Error> {
+        let longest = model.max_context();
+        let (memory, short) = Trial::run(model, longest.div_ceil(2).min(7), 3)?;
+        let (_, long) = Trial::run(model, longest.min(263), 5)?;
+        let long_shapes: HashMap<_, _> = long.nodes.iter().map(|seen| (&seen.address, seen.shape)).collect();
+        let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
+        let mut nodes = Vec::with_capacity(short.nodes.len());
+        for seen in &short.nodes {
+            let layout = match long_shapes.get(&seen.address) {
+                _ if !seen.is_f32 => Err("does not hold f32 values"),
+                Some(&shape) if is_stable(&seen.address.name) => layout((&short, seen.shape), (&long, shape)),
+                _ => Err("is not computed for every batch size"),
+            };
+            let node = GraphNode { address: seen.address.clone(), op: seen.op, sources: seen.sources.clone(), layout };
+            if let Some(name) = node.name() {
+                by_name.entry(name.to_owned()).or_default().push(nodes.len());
+            }
+            nodes.push(node);
+        }
+        Ok(Self { nodes, by_name, memory })
+    }
+}
+
+fn layout((short, a): (&Trial, [usize; 4]), (long, b): (&Trial, [usize; 4])) -> Result<Layout, &'static str> {
+    let refusal = "does not have one row for each token";
+    let inner = (0..4).find(|&axis| a[axis] != b[axis]).ok_or(refusal)?;
+    let kept_only = match (a[inner], b[inner]) {
+        _ if a[inner + 1..].iter().chain(&b[inner + 1..]).any(|&extent| extent != 1) => return Err(refusal),
+        counts if counts == (short.tokens, long.tokens) => false,
+        counts if counts == (short.kept, long.kept) => true,
+        _ => return Err(refusal),
+    };
+    Ok(Layout { inner, width: a[..inner].iter().product(), kept_only })
+}
+
+/// Whether a name means the same in every pass, unlike `node_12` or ` (view)`.
+fn is_stable(name: &str) -> bool {
+    !(name.is_empty() || ["node_", "leaf_", " "].iter().any(|prefix| name.starts_with(prefix)))
+}
+
+/// A tap that notes every node it is offered.
+#[derive(Default)]
+struct Trial {
+    tokens: usize,
+    kept: usize,
+    nodes: Vec<Seen>,
+    index_of: HashMap<*const sys::ggml_tensor, usize>,
+}
+
+struct Seen {
+    raw: *const sys::ggml_tensor,
+    address: Address,
+    op: Op,
+    shape: [usize; 4],
+    is_f32: bool,
+    sources: Vec<usize>,
+}
+
+impl Trial {
+    fn run(model: &Model, tokens: usize, kept: usize) -> Result<(Memory, Self), Error> {
+        let threads = if model.gpus().is_empty() { 1 } else { default_threads() };
+        let cache_type = CacheType::default_for(model);
+        let sizes = Sizes {
+            cache: 512,
+            cache_type,
+            ubatch: tokens,
+            kept: tokens,
+            sequences: 1,
+            threads,
+            threads_batch: threads,
+        };
+        let mut context = Context::new(model, sizes)?;
+        // All nodes of a split are offered before any is computed, so with one split the
+        // arithmetic can be skipped.
+        let aborts = context.splits() == 1 && model.gpus().is_empty();
+        if aborts {
+            context.abort_passes();
+        }
+        let keep = |index| if index + kept >= tokens { Keep::State } else { Keep::Cache };
+        let rows: Vec<_> = (0..tokens).map(|index| Row { token: 0, sequences: vec![0], keep: keep(index) }).collect();
+        let positions: Vec<_> = (0..tokens as i32).collect();
+        let mut trial = Self { tokens, kept: kept.min(tokens), ..Self::default() };
+        let mut active = Active::new(&mut trial, false);
+        // SAFETY: the context was sized for these rows, which are within the trained context.
+        let status = backend::muted(|| unsafe { context.pass(&rows, &positions, Some(&mut active)) });
+        if !(status == 0 || aborts && status == 2) {
+            return Err(Error::Decode(backend::failure()));
+        }
+        trial.number_repeats();
+        Ok((context.memory(), trial))
+    }
+
+    /// Counts occurrences as a tap will: over all earlier nodes that fit, named or not.
+    /// The graph must still be alive.
+    fn number_repeats(&mut self) {
+        let mut by_path: HashMap<Vec<(Op, usize)>, Vec<usize>> = HashMap::new();
+        for (index, seen) in self.nodes.iter().enumerate() {
+            by_path.entry(seen.address.path.clone()).or_default().push(index);
+        }
+        for (path, members) in by_path {
+            let mut counts: HashMap<&str, usize> = HashMap::new();
+            for (index, seen) in self.nodes.iter_mut().enumerate() {
+                // SAFETY: a context keeps its last graph until its next pass.
+                let Some(name) = Address::follow(&path, Node(unsafe { &*seen.raw })) else { continue };
+                let count = counts.entry(name).or_default();
+                if members.binary_search(&index).is_ok() {
+                    seen.address.occurrence = *count;
+                }
+                *count += 1;
+            }
+        }
+    }
+}
+
+/// The shortest way from a node to a stable name. Failing that, its own name.
+fn locate(node: Node<'_>) -> Address {
+    const LONGEST_PATH: usize = 4;
+    let mut queue = VecDeque::from([(Vec::new(), node)]);
+    while let Some((path, end)) = queue.pop_front() {
+        if is_stable(end.name()) {
+            return Address { path, name: end.name().to_owned(), occurrence: 0 };
+        }
+        for (operand, source) in operands(end).filter(|_| path.len() < LONGEST_PATH) {
+            queue.push_back(([path.as_slice(), &[(end.op(), operand)]].concat(), source));
+        }
+    }
+    Address { path: Vec::new(), name: node.name().to_owned(), occurrence: 0 }
+}
+
+fn operands(node: Node<'_>) -> impl Iterator<Item = (usize, Node<'_>)> {
+    (0..node.0.src.len()).filter_map(move |operand| Some((operand, node.source(operand)?)))
+}
+
+impl Tap for Trial {
+    fn wants(&mut self, node: Node<'_>) -> bool {
+        let raw = std::ptr::from_ref(node.0);
+        let sources = operands(node).filter_map(|(_, source)| self.index_of.get(&std::ptr::from_ref(source.0)));
+        let sources = sources.copied().collect();
+        self.index_of.insert(raw, self.nodes.len());
+        self.nodes.push(Seen {
+            raw,
+            address: locate(node),
+            op: node.op(),
+            shape: node.shape(),
+            is_f32: node.is_f32(),
+            sources,
+        });
+        false
+    }
+
+    fn read(&mut self, _: &Tensor<'_>) -> Result<Flow, TapError> {
+        Ok(Flow::Continue)
+    }
+}

@@ -1,0 +1,41 @@
+//! A safe layer over llama.cpp: a shared [`Model`], a [`Session`] per thread, and the [`Tap`]
+//! through which a session shows its tensors. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+mod attention;
+mod backend;
+mod batch;
+mod context;
+mod error;
+pub mod gguf;
+mod graph;
+mod model;
+mod options;
+mod session;
+mod tap;
+mod tensor;
+mod vocab;
+
+pub use attention::CacheType;
+pub use batch::{Keep, Row};
+pub use context::Memory;
+pub use error::Error;
+pub use graph::{Address, Graph, GraphNode, Layout, Op};
+pub use model::{GpuLayers, Model, ModelOptions};
+pub use options::{MAX_SEQUENCES, SessionOptions};
+pub use session::{Armed, Session};
+pub use tap::{Flow, Pass, Phase, Tap, TapError, observe};
+pub use tensor::{Node, Rows, Tensor};
+pub use vocab::{Special, Token};
+
+/// The raw bindings, for use with [`Model::as_raw`] and [`Session::as_raw`].
+pub use llama_cpp_sys_2 as sys;
+
+/// The version of `llama-cpp-sys-2`, and so of llama.cpp, that this crate is built on.
+pub const BINDINGS_VERSION: &str = "0.1.161";
+
+#[allow(non_camel_case_types, dead_code)]
+mod shim {
+    use super::sys::*;
+    include!(concat!(env!("OUT_DIR"), "/shim.rs"));
+}

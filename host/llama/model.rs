@@ -1,0 +1,209 @@
+//! Weights, loaded once.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
+
+use super::vocab::Vocab;
+use super::{Error, Graph, backend, shim, sys};
+
+/// How many layers to place on a GPU.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum GpuLayers {
+    /// All of them if there is a GPU, and none otherwise.
+    #[default]
+    Auto,
+    /// This many. Above zero, it is an error to have no GPU.
+    Count(u32),
+}
+
+/// How to load a [`Model`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct ModelOptions {
+    /// Layers to place on a GPU.
+    pub gpu_layers: GpuLayers,
+    /// Refuse a model of any other architecture.
+    pub architecture: Option<String>,
+}
+
+/// A loaded GGUF model. Clones are cheap, share the weights, and can be sent to other threads.
+#[derive(Clone)]
+pub struct Model(Arc<Loaded>);
+
+struct Loaded {
+    weights: Weights,
+    path: PathBuf,
+    vocab: Vocab,
+    gpu_layers: usize,
+    graph: OnceLock<Graph>,
+}
+
+struct Weights(NonNull<sys::llama_model>);
+
+// SAFETY: llama.cpp only reads a loaded model, and allows that from any number of threads.
+unsafe impl Send for Weights {}
+// SAFETY: as above.
+unsafe impl Sync for Weights {}
+
+impl Drop for Weights {
+    fn drop(&mut self) {
+        // SAFETY: every context holds a clone of the `Model`, so none is left.
+        unsafe { sys::llama_model_free(self.0.as_ptr()) }
+    }
+}
+
+impl Model {
+    /// Loads a GGUF file. For a split model, name its first part.
+    pub fn load(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let failed = |cause: String| Error::Load { path: path.to_owned(), cause };
+        std::fs::File::open(path).map_err(|error| failed(error.to_string()))?;
+        let c_path = CString::new(path.as_os_str().as_bytes()).map_err(|error| failed(error.to_string()))?;
+
+        backend::enter();
+        // SAFETY: neither call takes arguments, and the backend has started.
+        let (mut params, has_gpu) = unsafe { (sys::llama_model_default_params(), sys::llama_supports_gpu_offload()) };
+        let offloaded = match options.gpu_layers {
+            GpuLayers::Auto if has_gpu => u32::MAX,
+            GpuLayers::Auto => 0,
+            GpuLayers::Count(1..) if !has_gpu => return Err(Error::NoGpu),
+            GpuLayers::Count(count) => count,
+        };
+        params.n_gpu_layers = i32::try_from(offloaded).unwrap_or(-1);
+        // With a GPU listed, llama.cpp would send it large batches even at zero layers.
+        let mut no_devices = [ptr::null_mut()];
+        if offloaded == 0 {
+            params.devices = no_devices.as_mut_ptr();
+        }
+
+        // SAFETY: the path and the null-terminated device list outlive the call.
+        let raw = unsafe { shim::tl_model_load(c_path.as_ptr(), params) };
+        let weights = Weights(NonNull::new(raw).ok_or_else(|| failed(backend::failure()))?);
+        // SAFETY: the model is loaded, and `Loaded` keeps it alive as long as its vocabulary.
+        let (vocab, layers) = unsafe { (Vocab::of(raw)?, sys::llama_model_n_layer(raw)) };
+        let model = Self(Arc::new(Loaded {
+            weights,
+            path: path.to_owned(),
+            vocab,
+            gpu_layers: (offloaded as usize).min(layers as usize + 1),
+            graph: OnceLock::new(),
+        }));
+        if let Some(expected) = &options.architecture {
+            model.require_architecture(expected)?;
+        }
+        Ok(model)
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// llama.cpp's name for the architecture, such as `llama` or `gpt2`.
+    pub fn architecture(&self) -> String {
+        self.metadata("general.architecture").unwrap_or_default()
+    }
+
+    /// Fails unless the architecture is `expected`.
+    pub fn require_architecture(&self, expected: &str) -> Result<(), Error> {
+        match self.architecture() {
+            found if found == expected => Ok(()),
+            found => Err(Error::Architecture { expected: expected.to_owned(), found }),
+        }
+    }
+
+    /// A scalar value of the GGUF's metadata, as text.
+    pub fn metadata(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
+        // SAFETY: the call writes at most `size` bytes, as `snprintf` does.
+        formatted(|buffer, size| unsafe { sys::llama_model_meta_val_str(self.as_raw(), key.as_ptr(), buffer, size) })
+    }
+
+    /// Architecture, size class and weight type in a few words.
+    pub fn description(&self) -> String {
+        // SAFETY: the call writes at most `size` bytes, as `snprintf` does.
+        formatted(|buffer, size| unsafe { sys::llama_model_desc(self.as_raw(), buffer, size) }).unwrap_or_default()
+    }
+
+    /// The number of blocks.
+    pub fn layers(&self) -> usize {
+        self.size(sys::llama_model_n_layer)
+    }
+
+    /// The width of the residual stream.
+    pub fn width(&self) -> usize {
+        self.size(sys::llama_model_n_embd)
+    }
+
+    /// The longest sequence that the model was trained for.
+    pub fn trained_context(&self) -> usize {
+        self.size(sys::llama_model_n_ctx_train)
+    }
+
+    /// The number of weights.
+    pub fn parameters(&self) -> u64 {
+        // SAFETY: a getter on a live model.
+        unsafe { sys::llama_model_n_params(self.as_raw()) }
+    }
+
+    /// The number of layers on a GPU, where the output head counts as one.
+    pub fn gpu_layers(&self) -> usize {
+        self.0.gpu_layers
+    }
+
+    /// The GPUs that hold weights, by description. Empty when the model is on the CPU.
+    pub fn gpus(&self) -> Vec<String> {
+        // SAFETY: the shim checks the index, and devices live as long as the process.
+        let describe = |index| unsafe {
+            let device = shim::tl_model_device(self.as_raw(), index);
+            (!device.is_null()).then(|| backend::text(sys::ggml_backend_dev_description(device)))
+        };
+        (0..).map_while(describe).collect()
+    }
+
+    /// Where the model runs: `CPU`, or its GPUs.
+    pub fn device(&self) -> String {
+        match self.gpus() {
+            gpus if gpus.is_empty() => "CPU".to_owned(),
+            gpus => gpus.join(", "),
+        }
+    }
+
+    /// The tensors that the model computes. The first call finds them with trial decodes.
+    pub fn graph(&self) -> Result<&Graph, Error> {
+        match self.0.graph.get() {
+            Some(graph) => Ok(graph),
+            None => Graph::probe(self).map(|graph| self.0.graph.get_or_init(|| graph)),
+        }
+    }
+
+    /// The raw model, valid while any clone of `self` lives. Do not change or free it.
+    pub fn as_raw(&self) -> *mut sys::llama_model {
+        self.0.weights.0.as_ptr()
+    }
+
+    pub(super) fn vocab(&self) -> &Vocab {
+        &self.0.vocab
+    }
+
+    fn size(&self, getter: unsafe extern "C" fn(*const sys::llama_model) -> i32) -> usize {
+        // SAFETY: a getter on a live model.
+        unsafe { getter(self.as_raw()) }.max(0) as usize
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Model").field(&self.0.path).finish()
+    }
+}
+
+/// Calls a function in the manner of `snprintf`: once for the length, once for the text.
+fn formatted(write: impl Fn(*mut std::ffi::c_char, usize) -> i32) -> Option<String> {
+    let length = usize::try_from(write(ptr::null_mut(), 0)).ok()?;
+    let mut buffer = vec![0u8; length + 1];
+    write(buffer.as_mut_ptr().cast(), buffer.len());
+    Some(String::from_utf8_lossy(&buffer[..length]).into_owned())
+}

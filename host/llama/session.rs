@@ -1,0 +1,365 @@
+//! Sequences on one context: decoding, with or without a tap.
+
+use std::ops::{Deref, DerefMut};
+
+use super::batch::first_pass;
+use super::context::{Context, Sizes};
+use super::tap::{Active, shielded};
+use super::{CacheType, Error, Keep, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, backend, sys};
+
+/// One llama.cpp context over a shared [`Model`]: a cache, and sequences numbered from 0.
+///
+/// A decode that is refused changes nothing. One that fails halfway is undone, or, where the
+/// model's memory cannot be rewound, resets its sequences.
+pub struct Session {
+    context: Context,
+    limit: usize,
+    sizes: Sizes,
+    memory: Memory,
+    can_exit_early: bool,
+    sequences: Vec<Sequence>,
+    /// The rows of the last decode that asked for logits, and those logits end to end.
+    logit_rows: Vec<usize>,
+    logits: Vec<f32>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sequence {
+    length: usize,
+    /// A pass exited early, so the later layers' cache is not to be trusted.
+    stale: bool,
+}
+
+impl Session {
+    /// Creates a context, with the trampoline installed and idle.
+    pub fn new(model: &Model, options: &SessionOptions) -> Result<Self, Error> {
+        let (limit, sizes) = options.resolve(model)?;
+        let context = Context::new(model, sizes)?;
+        // An exit skips the rest of its own split only. On one GPU that holds every layer, the
+        // only other split is the embedding lookup, which comes first.
+        let on_one_gpu = model.gpus().len() == 1 && model.gpu_layers() > model.layers();
+        Ok(Self {
+            limit,
+            sizes,
+            memory: context.memory(),
+            can_exit_early: context.splits() <= 1 + usize::from(on_one_gpu),
+            sequences: vec![Sequence::default(); sizes.sequences],
+            logit_rows: Vec::new(),
+            logits: Vec::new(),
+            context,
+        })
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Model {
+        &self.context.model
+    }
+
+    /// The most tokens in one sequence.
+    pub fn context(&self) -> usize {
+        self.limit
+    }
+
+    /// The tokens that all sequences together can hold.
+    pub fn cache(&self) -> usize {
+        self.sizes.cache
+    }
+
+    /// The type in which the cache holds keys and values.
+    pub fn cache_type(&self) -> CacheType {
+        self.sizes.cache_type
+    }
+
+    /// The most tokens in one pass through the graph. Longer decodes are split.
+    pub fn ubatch(&self) -> usize {
+        self.sizes.ubatch
+    }
+
+    /// The number of sequences.
+    pub fn sequences(&self) -> usize {
+        self.sizes.sequences
+    }
+
+    /// The threads for a pass of one token, and for a longer one.
+    pub fn threads(&self) -> (usize, usize) {
+        (self.sizes.threads, self.sizes.threads_batch)
+    }
+
+    /// Whether [`Flow::Exit`](super::Flow::Exit) is honoured. It is not when the layers are
+    /// spread over several backends, where later ones would compute on garbage.
+    pub fn can_exit_early(&self) -> bool {
+        self.can_exit_early
+    }
+
+    /// The raw context, valid while `self` lives. Decoding through it, or changing its memory,
+    /// invalidates the positions that the session keeps.
+    pub fn as_raw(&self) -> *mut sys::llama_context {
+        self.context.as_raw()
+    }
+
+    /// The number of tokens in a sequence, which is the position of its next one.
+    pub fn position(&self, sequence: usize) -> Result<usize, Error> {
+        let found = self.sequences.get(sequence).map(|sequence| sequence.length);
+        found.ok_or(Error::BadSequence { sequence, count: self.sequences.len() })
+    }
+
+    /// Empties a sequence.
+    pub fn reset(&mut self, sequence: usize) -> Result<(), Error> {
+        self.truncate(sequence, 0)
+    }
+
+    /// Empties every sequence.
+    pub fn reset_all(&mut self) {
+        // SAFETY: the memory is the context's own.
+        self.context.with_memory(|memory| unsafe { sys::llama_memory_clear(memory, false) });
+        self.sequences.fill(Sequence::default());
+        self.logit_rows.clear();
+    }
+
+    /// Keeps only the first `length` tokens of a sequence. Unless that is none or all of them,
+    /// the model's memory must be [`Memory::Plain`].
+    pub fn truncate(&mut self, sequence: usize, length: usize) -> Result<(), Error> {
+        let held = self.position(sequence)?;
+        if length > 0 && length >= held {
+            return Ok(());
+        }
+        if length > 0 && self.memory != Memory::Plain {
+            return Err(Error::Decode("this model's memory cannot be rewound; reset the sequence".into()));
+        }
+        // SAFETY: the sequence exists.
+        self.context
+            .with_memory(|memory| unsafe { sys::llama_memory_seq_rm(memory, sequence as i32, length as i32, -1) });
+        let stale = length > 0 && self.sequences[sequence].stale;
+        self.sequences[sequence] = Sequence { length, stale };
+        self.logit_rows.clear();
+        Ok(())
+    }
+
+    /// Makes `to` hold the first `length` tokens of `from`, in the same cells of the cache.
+    /// The model's memory must be [`Memory::Plain`].
+    pub fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<(), Error> {
+        let held = self.position(from)?;
+        if self.memory != Memory::Plain || from == to || length > held {
+            return Err(Error::Decode(format!("cannot fork {length} tokens from sequence {from} to {to}")));
+        }
+        self.reset(to)?;
+        // SAFETY: both sequences exist, and the cache is unified, so any range can be tagged.
+        self.context.with_memory(|memory| unsafe {
+            sys::llama_memory_seq_cp(memory, from as i32, to as i32, 0, length as i32);
+        });
+        self.sequences[to] = Sequence { length, ..self.sequences[from] };
+        Ok(())
+    }
+
+    /// Appends tokens to a sequence, and computes the logits of the last.
+    pub fn decode(&mut self, sequence: usize, tokens: &[Token]) -> Result<(), Error> {
+        self.append(sequence, tokens, Phase::Prompt, None)
+    }
+
+    /// Appends one generated token to a sequence, and computes its logits.
+    pub fn decode_token(&mut self, sequence: usize, token: Token) -> Result<(), Error> {
+        self.append(sequence, &[token], Phase::Generated, None)
+    }
+
+    /// Decodes tokens of any number of sequences together.
+    pub fn decode_rows(&mut self, rows: &[Row]) -> Result<(), Error> {
+        self.run(rows, Phase::Prompt, None)
+    }
+
+    /// Shows `tap` every decode that is made through the returned guard.
+    pub fn arm<'a, T: Tap>(&'a mut self, tap: &'a mut T) -> Armed<'a, T> {
+        Armed { session: self, tap }
+    }
+
+    /// The logits of the last token decoded, one per token id.
+    pub fn logits(&self) -> Result<&[f32], Error> {
+        self.row_logits(self.logit_rows.last().copied().unwrap_or(0))
+    }
+
+    /// The logits of a row of the last decode that had [`Keep::Logits`].
+    pub fn row_logits(&self, row: usize) -> Result<&[f32], Error> {
+        let size = self.model().vocab_size();
+        match self.logit_rows.binary_search(&row) {
+            Ok(index) => Ok(&self.logits[index * size..][..size]),
+            Err(_) if self.memory == Memory::Bidirectional => Err(Error::NoLogits("the model is not a causal one")),
+            Err(_) => Err(Error::NoLogits("no whole decode has computed them since the last reset or early exit")),
+        }
+    }
+
+    /// The likeliest next token after the last one decoded.
+    pub fn greedy(&self) -> Result<Token, Error> {
+        let best = self.logits()?.iter().enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best });
+        best.map(|(token, _)| token as Token).ok_or(Error::NoLogits("the vocabulary is empty"))
+    }
+
+    fn append(
+        &mut self,
+        sequence: usize,
+        tokens: &[Token],
+        phase: Phase,
+        tap: Option<(&mut dyn Tap, usize)>,
+    ) -> Result<(), Error> {
+        let (tap, kept) = tap.unzip();
+        let rows = tokens.iter().zip((0..tokens.len()).rev()).map(|(&token, after)| {
+            let keep = match after {
+                0 => Keep::Logits,
+                _ if after < kept.unwrap_or(0) => Keep::State,
+                _ => Keep::Cache,
+            };
+            Row { token, sequences: vec![sequence], keep }
+        });
+        self.run(&rows.collect::<Vec<_>>(), phase, tap)
+    }
+
+    fn run(&mut self, rows: &[Row], phase: Phase, mut tap: Option<&mut dyn Tap>) -> Result<(), Error> {
+        let positions = self.place(rows)?;
+        let before = self.sequences.clone();
+        self.logit_rows.clear();
+        self.logits.clear();
+        let mut offset = 0;
+        while offset < rows.len() {
+            let end = offset + first_pass(&rows[offset..], self.memory, self.sizes.ubatch, self.sizes.kept);
+            let pass = Pass { rows: &rows[offset..end], offset, phase };
+            if let Err(error) = self.pass(pass, &positions[offset..end], &mut tap) {
+                self.undo(&before)?;
+                return Err(error);
+            }
+            offset = end;
+        }
+        Ok(())
+    }
+
+    /// Gives each row its position, and checks all that llama.cpp would abort on or misread.
+    fn place(&self, rows: &[Row]) -> Result<Vec<i32>, Error> {
+        let refuse = |why: &str| Err(Error::Decode(why.to_owned()));
+        if rows.is_empty() {
+            return refuse("there are no tokens");
+        }
+        let mut lengths: Vec<_> = self.sequences.iter().map(|sequence| sequence.length).collect();
+        let mut positions = Vec::with_capacity(rows.len());
+        for (index, row) in rows.iter().enumerate() {
+            self.model().check_token(row.token)?;
+            let Some(&first) = row.sequences.first() else { return refuse("a row has no sequence") };
+            row.sequences.iter().try_for_each(|&sequence| self.position(sequence).map(drop))?;
+            if row.sequences.len() > 1 && self.memory != Memory::Plain {
+                return refuse("this model's memory cannot share a token between sequences");
+            }
+            let position = lengths[first];
+            let continues_run = index > 0 && rows[index - 1].sequences == row.sequences;
+            if self.memory == Memory::Bidirectional && position > 0 && !continues_run {
+                return refuse("a bidirectional model takes a sequence whole; reset it first");
+            }
+            for &sequence in &row.sequences {
+                if lengths[sequence] != position {
+                    return refuse("sequences that share a token must be distinct and equally long");
+                }
+                lengths[sequence] += 1;
+            }
+            positions.push(position as i32);
+        }
+        match lengths.into_iter().max() {
+            Some(tokens) if tokens > self.limit => Err(Error::ContextFull { tokens, context: self.limit }),
+            _ => Ok(positions),
+        }
+    }
+
+    fn pass(&mut self, pass: Pass<'_>, positions: &[i32], tap: &mut Option<&mut dyn Tap>) -> Result<(), Error> {
+        if let Some(tap) = tap {
+            shielded(|| {
+                tap.begin(pass);
+                Ok(())
+            })?;
+        }
+        let mut active = tap.as_mut().map(|tap| Active::new(*tap, self.can_exit_early));
+        // SAFETY: `first_pass` cut the rows to the sizes, and `place` held positions to the limit.
+        let status = unsafe { self.context.pass(pass.rows, positions, active.as_mut()) };
+        let (exited, failure) = active.map_or((false, None), |active| (active.exited, active.failure));
+        for &sequence in pass.rows.iter().flat_map(|row| &row.sequences) {
+            self.sequences[sequence].length += 1;
+            self.sequences[sequence].stale |= exited;
+        }
+        match (status, failure) {
+            (0, None) => {}
+            (0, Some(error)) => return Err(error),
+            (1, _) => return Err(Error::CacheFull(self.cache())),
+            _ => return Err(Error::Decode(backend::failure())),
+        }
+        if let Some(tap) = tap {
+            shielded(|| tap.end())?;
+        }
+        for (index, row) in pass.rows.iter().enumerate() {
+            let trusted = self.memory != Memory::Bidirectional && !self.sequences[row.sequences[0]].stale;
+            if row.keep == Keep::Logits
+                && trusted
+                && let Some(logits) = self.context.logits(index)
+            {
+                self.logits.extend_from_slice(logits);
+                self.logit_rows.push(pass.offset + index);
+            }
+        }
+        Ok(())
+    }
+
+    fn undo(&mut self, before: &[Sequence]) -> Result<(), Error> {
+        for (sequence, was) in before.iter().enumerate() {
+            if self.sequences[sequence].length != was.length {
+                self.sequences[sequence].stale = was.stale;
+                self.truncate(sequence, if self.memory == Memory::Plain { was.length } else { 0 })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A session with a tap attached. It dereferences to the tap, so frames are committed through it.
+///
+/// The session learns the tap's address only for the length of each decode. Dropping or
+/// forgetting the guard therefore has nothing to undo.
+pub struct Armed<'a, T: Tap> {
+    session: &'a mut Session,
+    tap: &'a mut T,
+}
+
+impl<T: Tap> Armed<'_, T> {
+    /// [`Session::decode`], tapped.
+    pub fn decode(&mut self, sequence: usize, tokens: &[Token]) -> Result<(), Error> {
+        let kept = self.prepare()?;
+        self.session.append(sequence, tokens, Phase::Prompt, Some((self.tap, kept)))
+    }
+
+    /// [`Session::decode_token`], tapped.
+    pub fn decode_token(&mut self, sequence: usize, token: Token) -> Result<(), Error> {
+        let kept = self.prepare()?;
+        self.session.append(sequence, &[token], Phase::Generated, Some((self.tap, kept)))
+    }
+
+    /// [`Session::decode_rows`], tapped. The rows themselves say which are kept.
+    pub fn decode_rows(&mut self, rows: &[Row]) -> Result<(), Error> {
+        self.prepare()?;
+        self.session.run(rows, Phase::Prompt, Some(self.tap))
+    }
+
+    /// The session, for logits, positions and resets. Decodes made through it are not tapped.
+    pub fn session(&mut self) -> &mut Session {
+        self.session
+    }
+
+    fn prepare(&mut self) -> Result<usize, Error> {
+        let graph = self.session.model().graph()?;
+        shielded(|| self.tap.prepare(graph))
+    }
+}
+
+impl<T: Tap> Deref for Armed<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.tap
+    }
+}
+
+impl<T: Tap> DerefMut for Armed<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.tap
+    }
+}

@@ -1,0 +1,14 @@
+cmake_minimum_required(VERSION 3.14)
+project(tapline_shim CXX)
+
+add_library(tapline_shim STATIC shim.cpp)
+target_compile_features(tapline_shim PRIVATE cxx_std_17)
+target_compile_options(tapline_shim PRIVATE -Wall -Wextra)
+set_target_properties(tapline_shim PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(tapline_shim SYSTEM PRIVATE
+    ${LLAMA_SOURCE}/include
+    ${LLAMA_SOURCE}/ggml/include
+    ${LLAMA_SOURCE}/src
+    ${LLAMA_SOURCE}/common
+    ${LLAMA_SOURCE}/vendor)
+install(TARGETS tapline_shim ARCHIVE DESTINATION lib)

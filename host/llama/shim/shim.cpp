@@ -1,0 +1,107 @@
+#include "shim.h"
+
+#include "llama-context.h"
+#include "llama-ext.h"
+#include "llama-kv-cache-iswa.h"
+#include "llama-kv-cache.h"
+
+#include <cstdio>
+#include <stdexcept>
+#include <string>
+#include <typeinfo>
+
+namespace {
+
+thread_local std::string last_error;
+thread_local bool asserts_throw = false;
+
+// ggml aborts the process when this returns, so throwing is the only way to survive an assert.
+void on_abort(const char * message) {
+    if (asserts_throw) {
+        const std::string text = message;
+        const size_t slash = text.rfind('/', text.find(": "));
+        throw std::runtime_error(text.substr(slash == std::string::npos ? 0 : slash + 1));
+    }
+    std::fprintf(stderr, "%s\n", message);
+}
+
+template <typename Result, typename Call>
+Result caught(Result failure, Call call) noexcept {
+    try {
+        return call();
+    } catch (const std::exception & error) {
+        last_error = error.what();
+    } catch (...) {
+        last_error = "unknown C++ exception";
+    }
+    return failure;
+}
+
+// Also turns a failed assert into an error. Not for calls that compute a graph: unwinding
+// out of one would leave its worker threads waiting at a barrier.
+template <typename Result, typename Call>
+Result guarded(Result failure, Call call) noexcept {
+    asserts_throw = true;
+    const Result result = caught(failure, call);
+    asserts_throw = false;
+    return result;
+}
+
+} // namespace
+
+void tl_init(void) {
+    ggml_set_abort_callback(on_abort);
+    llama_backend_init();
+}
+
+const char * tl_take_error(void) {
+    thread_local std::string taken;
+    taken.clear();
+    taken.swap(last_error);
+    return taken.c_str();
+}
+
+llama_model * tl_model_load(const char * path, llama_model_params params) {
+    return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file(path, params); });
+}
+
+ggml_backend_dev_t tl_model_device(const llama_model * model, int32_t index) {
+    return index < llama_model_n_devices(model) ? llama_model_get_device(model, index) : nullptr;
+}
+
+int32_t tl_tokenize(const llama_vocab * vocab, const char * text, int32_t length,
+                    llama_token * tokens, int32_t capacity, bool add_special, bool parse_special) {
+    return guarded<int32_t>(TL_THREW, [&] {
+        return llama_tokenize(vocab, text, length, tokens, capacity, add_special, parse_special);
+    });
+}
+
+int32_t tl_token_to_piece(const llama_vocab * vocab, llama_token token, char * piece, int32_t capacity) {
+    return guarded<int32_t>(TL_THREW, [&] { return llama_token_to_piece(vocab, token, piece, capacity, 0, true); });
+}
+
+llama_context * tl_context_new(llama_model * model, llama_context_params params) {
+    return guarded<llama_context *>(nullptr, [&] { return llama_init_from_model(model, params); });
+}
+
+tl_memory tl_context_memory(const llama_context * context) {
+    const llama_memory_i * memory = llama_get_memory(context);
+    if (memory == nullptr) {
+        return TL_MEMORY_NONE;
+    }
+    if (typeid(*memory) == typeid(llama_kv_cache)) {
+        return llama_model_n_swa(llama_get_model(context)) > 0 ? TL_MEMORY_SLIDING : TL_MEMORY_PLAIN;
+    }
+    return typeid(*memory) == typeid(llama_kv_cache_iswa) ? TL_MEMORY_SLIDING : TL_MEMORY_OTHER;
+}
+
+int32_t tl_context_splits(const llama_context * context) {
+    return ggml_backend_sched_get_n_splits(context->get_sched());
+}
+
+int32_t tl_decode(llama_context * context, llama_batch batch) {
+    return caught<int32_t>(TL_THREW, [&] {
+        const bool encoder = llama_model_has_encoder(llama_get_model(context));
+        return encoder ? llama_encode(context, batch) : llama_decode(context, batch);
+    });
+}

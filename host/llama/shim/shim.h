@@ -1,0 +1,49 @@
+// The llama.cpp calls that can throw, or that have C++ linkage, behind a C interface.
+//
+// A call that throws returns null, false or TL_THREW, and leaves its message in tl_take_error().
+#pragma once
+
+#include "llama.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { TL_THREW = -2147483647 - 1 };
+
+enum tl_memory {
+    TL_MEMORY_NONE,
+    TL_MEMORY_PLAIN,
+    TL_MEMORY_SLIDING,
+    TL_MEMORY_OTHER,
+};
+
+// Call once, before anything else.
+void tl_init(void);
+
+// This thread's last exception, or "". Valid until the thread's next call of this function.
+const char * tl_take_error(void);
+
+struct llama_model * tl_model_load(const char * path, struct llama_model_params params);
+
+// Null past the last device that holds weights. The CPU is not listed.
+ggml_backend_dev_t tl_model_device(const struct llama_model * model, int32_t index);
+
+int32_t tl_tokenize(const struct llama_vocab * vocab, const char * text, int32_t length,
+                    llama_token * tokens, int32_t capacity, bool add_special, bool parse_special);
+
+int32_t tl_token_to_piece(const struct llama_vocab * vocab, llama_token token, char * piece, int32_t capacity);
+
+struct llama_context * tl_context_new(struct llama_model * model, struct llama_context_params params);
+
+enum tl_memory tl_context_memory(const struct llama_context * context);
+
+// The number of backend splits in the graph that was last scheduled.
+int32_t tl_context_splits(const struct llama_context * context);
+
+// Runs the encoder of a model that has one, and the decoder otherwise.
+int32_t tl_decode(struct llama_context * context, struct llama_batch batch);
+
+#ifdef __cplusplus
+}
+#endif

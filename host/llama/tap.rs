@@ -1,0 +1,163 @@
+//! The [`Tap`] trait, and the trampoline that calls it from ggml's evaluation callback.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use super::{Error, Graph, Node, Row, Tensor, sys};
+
+/// Any error that a tap reports.
+pub type TapError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Whether to go on computing after a tensor was read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    /// Compute the rest of the graph.
+    Continue,
+    /// Skip the rest, where that is safe ([`Session::can_exit_early`](super::Session::can_exit_early)).
+    ///
+    /// Later layers of the sequences in this pass are then stale until they are reset. They
+    /// give no logits, and their later passes are right only up to the same tensor.
+    Exit,
+}
+
+/// What the tokens of a pass are to the caller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Input, fed with `decode` or `decode_rows`.
+    Prompt,
+    /// A token that the model produced, fed back with `decode_token`.
+    Generated,
+}
+
+/// One evaluation of the graph: a micro-batch of a decode.
+#[derive(Debug, Clone, Copy)]
+pub struct Pass<'a> {
+    /// Its tokens, in the order of each tensor's rows.
+    pub rows: &'a [Row],
+    /// The index of its first token within the decode.
+    pub offset: usize,
+    /// The call that fed them.
+    pub phase: Phase,
+}
+
+/// Watches a graph being computed, in two phases: it is asked about each node, and is shown
+/// the values of those it wanted.
+///
+/// For each decode a session calls `prepare`. Then for each pass it calls `begin`, `wants` for
+/// every node in order with `read` straight after each yes, and `end`. After an error or a panic
+/// nothing more is called, and the decode fails. On a bare graph ([`observe`]) only `wants` and
+/// `read` are called.
+pub trait Tap {
+    /// Learns the model's graph, and returns how many of a decode's last tokens must be kept
+    /// through the last layer, where most models drop all but the very last.
+    fn prepare(&mut self, _graph: &Graph) -> Result<usize, TapError> {
+        Ok(0)
+    }
+
+    /// A pass is about to be computed.
+    fn begin(&mut self, _pass: Pass<'_>) {}
+
+    /// Whether to be shown this node's values.
+    fn wants(&mut self, node: Node<'_>) -> bool;
+
+    /// The node that was last wanted has been computed.
+    fn read(&mut self, tensor: &Tensor<'_>) -> Result<Flow, TapError>;
+
+    /// The pass is over.
+    fn end(&mut self) -> Result<(), TapError> {
+        Ok(())
+    }
+}
+
+/// A tap for the length of one graph evaluation, and what became of it.
+pub(super) struct Active<'tap> {
+    tap: &'tap mut dyn Tap,
+    may_exit: bool,
+    pub(super) exited: bool,
+    pub(super) failure: Option<Error>,
+}
+
+impl<'tap> Active<'tap> {
+    pub(super) fn new(tap: &'tap mut dyn Tap, may_exit: bool) -> Self {
+        Self { tap, may_exit, exited: false, failure: None }
+    }
+
+    fn offer(&mut self, node: Node<'_>, ask: bool) -> bool {
+        if self.failure.is_some() {
+            return !ask;
+        }
+        let answer = shielded(|| match ask {
+            true => Ok(self.tap.wants(node)),
+            false => Ok(self.tap.read(&Tensor(node))? == Flow::Continue || !self.may_exit),
+        });
+        self.exited |= !ask && matches!(answer, Ok(false));
+        answer.unwrap_or_else(|error| {
+            self.failure = Some(error);
+            !ask
+        })
+    }
+}
+
+/// Calls a tap, turning its error or panic into ours.
+pub(super) fn shielded<T>(call: impl FnOnce() -> Result<T, TapError>) -> Result<T, Error> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(Error::Tap),
+        Err(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(Error::TapPanicked(message.unwrap_or("no message").to_owned()))
+        }
+    }
+}
+
+/// The user data of the trampoline: null, or the tap of the evaluation under way.
+pub(super) struct Slot(std::cell::Cell<*mut c_void>);
+
+impl Slot {
+    pub(super) fn empty() -> Self {
+        Self(ptr::null_mut::<c_void>().into())
+    }
+
+    pub(super) fn user_data(&self) -> *mut c_void {
+        ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// Points the slot at `active` while `compute` runs, and no longer, whatever happens.
+    pub(super) fn lend<T>(&self, active: &mut Active<'_>, compute: impl FnOnce() -> T) -> T {
+        struct Clear<'a>(&'a Slot);
+        impl Drop for Clear<'_> {
+            fn drop(&mut self) {
+                self.0.0.set(ptr::null_mut());
+            }
+        }
+        self.0.set(ptr::from_mut(active).cast());
+        let _clear = Clear(self);
+        compute()
+    }
+}
+
+/// # Safety
+/// `slot` points to a live [`Slot`], `tensor` to a node of the graph being computed, and the
+/// call comes from the thread that lent the slot. With `ask` false, the node has been computed.
+pub(super) unsafe extern "C" fn trampoline(tensor: *mut sys::ggml_tensor, ask: bool, slot: *mut c_void) -> bool {
+    // SAFETY: the caller's contract. A non-null slot holds the exclusive borrow taken by `lend`.
+    match unsafe { ((*slot.cast::<Slot>()).0.get().cast::<Active<'_>>().as_mut(), tensor.as_ref()) } {
+        (Some(active), Some(tensor)) => active.offer(Node(tensor), ask),
+        _ => !ask,
+    }
+}
+
+/// Runs a tap on a ggml graph of your own, with no model.
+///
+/// `compute` gets the callback and user data to pass to `ggml_backend_sched_set_eval_callback`.
+/// They are valid on this thread until it returns.
+pub fn observe<T>(
+    tap: &mut dyn Tap,
+    compute: impl FnOnce(sys::ggml_backend_sched_eval_callback, *mut c_void) -> T,
+) -> Result<T, Error> {
+    super::backend::enter();
+    let slot = Slot::empty();
+    let mut active = Active::new(tap, true);
+    let result = slot.lend(&mut active, || compute(Some(trampoline), slot.user_data()));
+    active.failure.map_or(Ok(result), Err)
+}

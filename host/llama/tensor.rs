@@ -1,0 +1,156 @@
+//! Checked views of a graph's tensors.
+
+use std::ffi::CStr;
+
+use super::{Error, Op, backend, sys};
+
+const FLOAT: usize = size_of::<f32>();
+
+/// A tensor's description. Its values may not exist yet.
+#[derive(Clone, Copy)]
+pub struct Node<'graph>(pub(super) &'graph sys::ggml_tensor);
+
+impl<'graph> Node<'graph> {
+    /// The name that the graph gave it, such as `l_out-3`.
+    pub fn name(self) -> &'graph str {
+        let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&self.0.name));
+        name.ok().and_then(|name| name.to_str().ok()).unwrap_or_default()
+    }
+
+    /// Its extents, innermost first.
+    pub fn shape(self) -> [usize; 4] {
+        self.0.ne.map(|extent| extent.max(0) as usize)
+    }
+
+    /// The operation that computes it.
+    pub fn op(self) -> Op {
+        Op(self.0.op)
+    }
+
+    /// One of its operands.
+    pub fn source(self, index: usize) -> Option<Node<'graph>> {
+        // SAFETY: a node's operands are null or live as long as its graph.
+        self.0.src.get(index).and_then(|source| unsafe { source.as_ref() }).map(Node)
+    }
+
+    pub(super) fn type_name(self) -> String {
+        // SAFETY: a tensor's type is one of ggml's, whose names are static C strings.
+        unsafe { backend::text(sys::ggml_type_name(self.0.type_)) }
+    }
+
+    pub(super) fn is_f32(self) -> bool {
+        self.0.type_ == sys::GGML_TYPE_F32
+    }
+
+    fn error(self, problem: String) -> Error {
+        Error::Tensor { name: self.name().to_owned(), problem }
+    }
+}
+
+/// A tensor that has just been computed. Its buffer is reused once the tap returns.
+pub struct Tensor<'graph>(pub(super) Node<'graph>);
+
+impl<'graph> Tensor<'graph> {
+    /// Its description.
+    pub fn node(&self) -> Node<'graph> {
+        self.0
+    }
+
+    /// Views it as rows of `f32`. The first `inner` axes make a row, and the rest count rows:
+    /// 1 for `(width, tokens)`, and 2 for `(head size, heads, tokens)`.
+    pub fn rows(&self, inner: usize) -> Result<Rows<'_>, Error> {
+        let node = self.0;
+        let (shape, strides) = (node.shape(), node.0.nb);
+        if !node.is_f32() {
+            return Err(node.error(format!("holds {}, and only f32 can be read", node.type_name())));
+        }
+        if inner >= shape.len() || shape[..inner].contains(&0) {
+            return Err(node.error(format!("of shape {shape:?} has no rows of {inner} axes")));
+        }
+        if (inner > 0 && shape[0] > 1 && strides[0] != FLOAT) || strides.iter().any(|stride| stride % FLOAT != 0) {
+            return Err(node.error(format!("has strides {strides:?}, so a row's values are not adjacent")));
+        }
+        let rows = Rows { node, inner };
+        if rows.count() > 0 && !self.is_backed() {
+            return Err(node.error("does not lie within an allocated buffer".to_owned()));
+        }
+        Ok(rows)
+    }
+
+    fn is_backed(&self) -> bool {
+        let tensor = self.0.0;
+        // SAFETY: a view's source lives as long as the view, and the buffer is checked for null.
+        unsafe {
+            let buffer = tensor.view_src.as_ref().unwrap_or(tensor).buffer;
+            if buffer.is_null() || tensor.data.is_null() {
+                return false;
+            }
+            let base = sys::ggml_backend_buffer_get_base(buffer).addr();
+            let end = tensor.data.addr().saturating_add(sys::ggml_nbytes(tensor));
+            base <= tensor.data.addr() && end <= base.saturating_add(sys::ggml_backend_buffer_get_size(buffer))
+        }
+    }
+}
+
+/// A computed tensor as rows, checked for type, strides and backing.
+pub struct Rows<'graph> {
+    node: Node<'graph>,
+    inner: usize,
+}
+
+impl Rows<'_> {
+    /// The number of values in a row.
+    pub fn width(&self) -> usize {
+        self.node.shape()[..self.inner].iter().product()
+    }
+
+    /// The number of rows.
+    pub fn count(&self) -> usize {
+        self.node.shape()[self.inner..].iter().product()
+    }
+
+    /// Appends the given rows to `out`. Stretches that are adjacent in the tensor are fetched
+    /// from its device in one copy.
+    pub fn read(&self, rows: impl IntoIterator<Item = usize>, out: &mut Vec<f32>) -> Result<(), Error> {
+        let (width, count) = (self.width(), self.count());
+        let line = if self.inner == 0 { 1 } else { self.node.shape()[0] };
+        let mut stretch = 0..0;
+        for row in rows {
+            if row >= count {
+                return Err(self.node.error(format!("has {count} rows, so row {row} is out of bounds")));
+            }
+            for element in (row * width..(row + 1) * width).step_by(line) {
+                let offset = self.offset(element);
+                if offset != stretch.end {
+                    self.fetch(std::mem::replace(&mut stretch, offset..offset), out);
+                }
+                stretch.end += line * FLOAT;
+            }
+        }
+        self.fetch(stretch, out);
+        Ok(())
+    }
+
+    /// The byte offset of an element, counted in C order.
+    fn offset(&self, mut element: usize) -> usize {
+        let mut offset = 0;
+        for (extent, stride) in self.node.shape().into_iter().zip(self.node.0.nb) {
+            offset += element % extent * stride;
+            element /= extent;
+        }
+        offset
+    }
+
+    fn fetch(&self, bytes: std::ops::Range<usize>, out: &mut Vec<f32>) {
+        if bytes.is_empty() {
+            return;
+        }
+        let start = out.len();
+        out.resize(start + bytes.len() / FLOAT, 0.0);
+        // SAFETY: the range covers elements of the tensor, which `Tensor::rows` found to lie in
+        // its buffer. `out` has just grown by that many bytes.
+        unsafe {
+            sys::ggml_backend_tensor_get(self.node.0, out[start..].as_mut_ptr().cast(), bytes.start, bytes.len());
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A model's tokenizer.
+
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use super::{Error, Model, backend, shim, sys};
+
+/// An id in a model's vocabulary.
+pub type Token = i32;
+
+/// What [`Model::tokenize`] does about special tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Special {
+    /// Add those that the model expects around a text, such as BOS.
+    pub add: bool,
+    /// Read control tokens that are spelled out in the text.
+    pub parse: bool,
+}
+
+impl Special {
+    /// As Transformers tokenises a prompt.
+    pub const ALL: Self = Self { add: true, parse: true };
+    /// Text and nothing else.
+    pub const NONE: Self = Self { add: false, parse: false };
+}
+
+/// What the getters say of each token, copied at load so that no later lookup can throw.
+pub(super) struct Vocab {
+    raw: NonNull<sys::llama_vocab>,
+    size: usize,
+    /// Empty, like `attributes`, when the model has no tokenizer.
+    pieces: Vec<Box<[u8]>>,
+    attributes: Vec<sys::llama_token_attr>,
+    ends: Vec<Token>,
+    affixes: OnceLock<(Vec<Token>, Vec<Token>)>,
+}
+
+// SAFETY: a vocabulary is immutable, and llama.cpp documents tokenising as thread-safe.
+unsafe impl Send for Vocab {}
+// SAFETY: as above.
+unsafe impl Sync for Vocab {}
+
+impl Vocab {
+    /// # Safety
+    /// `model` is loaded and outlives the result.
+    pub(super) unsafe fn of(model: *const sys::llama_model) -> Result<Self, Error> {
+        // SAFETY: a model always has a vocabulary object. Per-token getters are called only
+        // if it has a tokenizer, and only with ids below its size.
+        unsafe {
+            let raw = sys::llama_model_get_vocab(model);
+            let size = sys::llama_vocab_n_tokens(raw).max(0);
+            let known = if sys::llama_vocab_type(raw) == sys::LLAMA_VOCAB_TYPE_NONE { 0 } else { size };
+            let mut buffer = vec![0u8; 256];
+            let mut piece = |token| loop {
+                match shim::tl_token_to_piece(raw, token, buffer.as_mut_ptr().cast(), buffer.len() as i32) {
+                    shim::TL_THREW => return Err(Error::Tokenize(backend::failure())),
+                    length @ 0.. => return Ok(buffer[..length as usize].into()),
+                    needed => buffer.resize(needed.unsigned_abs() as usize, 0),
+                }
+            };
+            Ok(Self {
+                raw: NonNull::new_unchecked(raw.cast_mut()),
+                size: size as usize,
+                pieces: (0..known).map(&mut piece).collect::<Result<_, _>>()?,
+                attributes: (0..known).map(|token| sys::llama_vocab_get_attr(raw, token)).collect(),
+                ends: (0..known).filter(|&token| sys::llama_vocab_is_eog(raw, token)).collect(),
+                affixes: OnceLock::new(),
+            })
+        }
+    }
+}
+
+impl Model {
+    /// The number of token ids.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab().size
+    }
+
+    /// Whether the model can turn text into tokens.
+    pub fn has_tokenizer(&self) -> bool {
+        !self.vocab().pieces.is_empty()
+    }
+
+    /// Turns text into tokens.
+    pub fn tokenize(&self, text: &str, special: Special) -> Result<Vec<Token>, Error> {
+        if !self.has_tokenizer() {
+            return Err(Error::NoTokenizer);
+        }
+        let length = i32::try_from(text.len()).map_err(|_| Error::Tokenize("it is over 2 GiB long".into()))?;
+        let mut tokens = vec![0; text.len() / 2 + 8];
+        loop {
+            // SAFETY: both buffers are as long as stated, and the text is valid UTF-8.
+            let count = unsafe {
+                shim::tl_tokenize(
+                    self.raw_vocab(),
+                    text.as_ptr().cast(),
+                    length,
+                    tokens.as_mut_ptr(),
+                    tokens.len() as i32,
+                    special.add,
+                    special.parse,
+                )
+            };
+            match count {
+                shim::TL_THREW => return Err(Error::Tokenize(backend::failure())),
+                0.. => return Ok(tokens[..count as usize].to_vec()),
+                _ => tokens.resize(count.unsigned_abs() as usize, 0),
+            }
+        }
+    }
+
+    /// The tokens that [`Special::add`] puts before and after a text.
+    pub fn affixes(&self) -> Result<(&[Token], &[Token]), Error> {
+        let (before, after) = match self.vocab().affixes.get() {
+            Some(affixes) => affixes,
+            None => {
+                let mut added = self.tokenize("", Special::ALL)?;
+                let around = self.tokenize("a", Special::ALL)?;
+                let after = added.split_off(added.iter().zip(&around).take_while(|(a, b)| a == b).count());
+                self.vocab().affixes.get_or_init(|| (added, after))
+            }
+        };
+        Ok((before, after))
+    }
+
+    /// A token's bytes, which may be part of a character. Control tokens are spelled out.
+    /// Without a tokenizer every piece is empty.
+    pub fn piece(&self, token: Token) -> Result<&[u8], Error> {
+        self.check_token(token)?;
+        Ok(self.vocab().pieces.get(token as usize).map_or(&[], |piece| piece))
+    }
+
+    /// A token's piece for display: U+FFFD stands for part of a character, and a bad id is empty.
+    pub fn token_text(&self, token: Token) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(self.piece(token).unwrap_or_default())
+    }
+
+    /// Fails if `token` is outside the vocabulary.
+    pub fn check_token(&self, token: Token) -> Result<(), Error> {
+        match usize::try_from(token) {
+            Ok(index) if index < self.vocab_size() => Ok(()),
+            _ => Err(Error::BadToken { token, size: self.vocab_size() }),
+        }
+    }
+
+    /// Whether `token` ends generation.
+    pub fn is_end_of_generation(&self, token: Token) -> bool {
+        self.vocab().ends.contains(&token)
+    }
+
+    /// Whether `token` is a control token, such as BOS or a chat marker.
+    pub fn is_control(&self, token: Token) -> bool {
+        self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_CONTROL)
+    }
+
+    /// The raw vocabulary, valid while any clone of `self` lives.
+    pub fn raw_vocab(&self) -> *const sys::llama_vocab {
+        self.vocab().raw.as_ptr()
+    }
+
+    fn has_attribute(&self, token: Token, mask: sys::llama_token_attr) -> bool {
+        self.vocab().attributes.get(token as usize).is_some_and(|attributes| attributes & mask != 0)
+    }
+}
