@@ -1,3 +1,4 @@
 //! Exact hidden states from language models running on llama.cpp.
 
 pub mod llama;
+pub mod models;
