@@ -1,0 +1,100 @@
+//! From a row of input to tokens that know their place in the text.
+
+mod offsets;
+mod recipe;
+mod template;
+mod utf8;
+
+use std::ops::Range;
+
+pub use recipe::{Recipe, Truncate};
+pub use template::Template;
+pub use utf8::Utf8Stream;
+
+use crate::llama::{self, Token};
+
+/// A row's values by column name, in the order written.
+pub type Columns = serde_json::Map<String, serde_json::Value>;
+
+/// One row of input.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Record {
+    /// Its 0-based number in the input.
+    pub number: u64,
+    /// Its values.
+    pub columns: Columns,
+    /// Where it was written, for messages: `prompts.csv, line 3`.
+    pub origin: String,
+}
+
+impl Record {
+    /// A row whose only column is `text`.
+    pub fn from_text(number: u64, text: impl Into<String>) -> Self {
+        Self::with_column(number, "text", text.into().into())
+    }
+
+    /// A row with one column.
+    pub fn with_column(number: u64, name: &str, value: serde_json::Value) -> Self {
+        Self { number, columns: Columns::from_iter([(name.to_owned(), value)]), origin: String::new() }
+    }
+}
+
+/// A tokenised prompt.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Prompt {
+    /// The row that it was made from.
+    pub record: Record,
+    /// The text that was tokenised, before any truncation.
+    pub text: String,
+    /// The tokens that the model sees.
+    pub tokens: Vec<Token>,
+    /// Each token's text. A character that spans tokens belongs to the last of them.
+    pub pieces: Vec<String>,
+    /// Each token's bytes in `text`, empty for one that the tokenizer added. `None` if the
+    /// tokenizer changes text in a way that cannot be traced.
+    pub offsets: Option<Vec<Range<usize>>>,
+}
+
+impl Prompt {
+    /// The positions of the tokens that overlap any of the byte ranges of `text`, in order.
+    pub fn overlapping(&self, ranges: impl IntoIterator<Item = Range<usize>>) -> Result<Vec<usize>, Error> {
+        let offsets = self.offsets.as_ref().ok_or(Error::Untraceable)?;
+        let mut positions = Vec::new();
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            let first = offsets.partition_point(|token| token.end <= range.start);
+            let candidates = (first..offsets.len()).take_while(|&position| offsets[position].start < range.end);
+            positions.extend(candidates.filter(|&position| !offsets[position].is_empty()));
+        }
+        positions.sort_unstable();
+        positions.dedup();
+        Ok(positions)
+    }
+}
+
+/// Why a row gives no prompt.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // Each message says what its variant and fields are.
+pub enum Error {
+    #[error("{0}")]
+    Template(String),
+    #[error("{0}")]
+    Column(String),
+    #[error("the prompt is empty")]
+    Empty,
+    #[error("the prompt has {tokens} tokens, but the context holds {context}; {advice}")]
+    TooLong { tokens: usize, context: usize, advice: &'static str },
+    #[error("this tokenizer rewrites the prompt's text, so tokens cannot be selected by it; use positions")]
+    Untraceable,
+    #[error(transparent)]
+    Llama(#[from] llama::Error),
+}
+
+/// Says what is missing from a row, and what it has instead.
+fn missing_column(wanted: &str, columns: &Columns) -> String {
+    let names: Vec<_> = columns.keys().map(|name| format!("`{name}`")).collect();
+    format!(
+        "there is no column {wanted}; the row has {}",
+        if names.is_empty() { "none".into() } else { names.join(", ") }
+    )
+}

@@ -1,0 +1,71 @@
+//! Jinja templates over a row's columns.
+
+use std::sync::Arc;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+
+use super::{Columns, Error, missing_column};
+
+/// Instructions that one rendering may run: far more than a long conversation takes.
+const FUEL: u64 = 5_000_000;
+const NAME: &str = "template";
+
+/// A template whose variables are a row's columns. `row` is the whole row, for names such as
+/// `row["first name"]`. A missing column is an error, and nothing is escaped or trimmed.
+#[derive(Debug, Clone)]
+pub struct Template(Arc<Environment<'static>>);
+
+impl Template {
+    /// Compiles a template.
+    pub fn new(source: &str) -> Result<Self, Error> {
+        let mut environment = environment();
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(failure)?);
+        environment.add_template_owned(NAME, source.to_owned()).map_err(failure)?;
+        Ok(Self(Arc::new(environment)))
+    }
+
+    /// Renders it for a row.
+    pub fn render(&self, columns: &Columns) -> Result<String, Error> {
+        let template = self.0.get_template(NAME).map_err(failure)?;
+        // A null is a value that is missing, not the word "None".
+        let present = || {
+            columns
+                .iter()
+                .filter(|(_, value)| !value.is_null())
+                .map(|(name, value)| (name.as_str(), Value::from(Serde(value))))
+        };
+        let variables = Value::from_pairs([("row", Value::from_pairs(present()))].into_iter().chain(present()));
+        template.render(variables.clone()).map_err(|error| {
+            let is_known = |name: &str| {
+                variables.get_attr(name).is_ok_and(|it| !it.is_undefined())
+                    || self.0.globals().any(|(global, _)| global == name)
+            };
+            match template.undeclared_variables(false).into_iter().filter(|name| !is_known(name)).min() {
+                Some(name) if columns.contains_key(&name) => Error::Column(format!("the column `{name}` is null")),
+                Some(name) => Error::Column(missing_column(&format!("`{name}`"), columns)),
+                None => failure(error),
+            }
+        })
+    }
+}
+
+/// What all our templates have in common: Python's methods, no escaping, and bounded work.
+pub(super) fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    environment
+}
+
+pub(super) fn failure(error: minijinja::Error) -> Error {
+    let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
+    let detail = error.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
+    Error::Template(match error.kind() {
+        ErrorKind::OutOfFuel => format!("the template takes more than {FUEL} steps"),
+        kind => format!("the template fails{line}: {kind}{detail}"),
+    })
+}
