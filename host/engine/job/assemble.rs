@@ -1,0 +1,117 @@
+//! From one prompt's rows to one capture's frames: pooling, `rows`, and the checks on values.
+
+use std::sync::Arc;
+
+use crate::engine::{CapturePlan, Dtype, Fault, FramePhase, Label, Origin, Pool, Tokens};
+use crate::prompt::Prompt;
+
+pub enum Assembler {
+    /// Each reading is a frame.
+    Each,
+    /// Accumulates as rows arrive, in `f64` so that a long mean loses nothing.
+    Pooling { pool: Pool, values: Vec<f64>, count: usize },
+    /// Each reading is one row of the only frame.
+    Rows { positions: Vec<usize>, values: Vec<f32> },
+}
+
+impl Assembler {
+    /// `positions` are those of each row of a `rows` capture.
+    pub fn new(capture: &CapturePlan, positions: &[usize]) -> Self {
+        match capture.tokens {
+            Tokens::Selected { pool: None, .. } => Self::Each,
+            Tokens::Selected { pool: Some(pool), .. } => Self::Pooling { pool, values: Vec::new(), count: 0 },
+            Tokens::PerRow => Self::Rows { positions: positions.to_vec(), values: Vec::new() },
+        }
+    }
+
+    /// Takes a reading that starts at row `row` of the frame. Returns whether it is a frame by itself.
+    pub fn add(&mut self, row: usize, reading: &[f32]) -> bool {
+        match self {
+            Self::Each => return true,
+            Self::Pooling { values, count: count @ 0, .. } => {
+                values.extend(reading.iter().map(|&value| f64::from(value)));
+                *count = 1;
+            }
+            Self::Pooling { pool, values, count } => {
+                for (pooled, value) in values.iter_mut().zip(reading.iter().map(|&value| f64::from(value))) {
+                    *pooled = match pool {
+                        Pool::Mean => *pooled + value,
+                        Pool::Max => pooled.max(value),
+                        Pool::First => *pooled,
+                        Pool::Last => value,
+                    };
+                }
+                *count += 1;
+            }
+            Self::Rows { positions, values } => {
+                values.resize(positions.len() * reading.len(), 0.0);
+                values[row * reading.len()..][..reading.len()].copy_from_slice(reading);
+            }
+        }
+        false
+    }
+
+    /// The frame that the readings add up to, if they do.
+    pub fn finish(self, prompt: &Prompt) -> Option<(Origin, Arc<[f32]>)> {
+        match self {
+            Self::Each | Self::Pooling { count: 0, .. } => None,
+            Self::Pooling { pool, values, count } => {
+                let divisor = if pool == Pool::Mean { count as f64 } else { 1.0 };
+                Some((
+                    Origin::pooled(prompt.record.number, count),
+                    values.iter().map(|sum| (sum / divisor) as f32).collect(),
+                ))
+            }
+            Self::Rows { positions, values } => {
+                let latest = origin_in(prompt, *positions.iter().max()?);
+                Some((Origin { positions, ..latest }, values.into()))
+            }
+        }
+    }
+}
+
+pub fn origin_in(prompt: &Prompt, position: usize) -> Origin {
+    Origin::token(prompt.record.number, position, prompt.tokens[position], &prompt.pieces[position], FramePhase::Prompt)
+}
+
+/// Fails unless every value of a reading that starts at row `row` is finite.
+pub fn check_finite(capture: &CapturePlan, row: usize, origin: &Origin, values: &[f32]) -> Result<(), Fault> {
+    match first_not_finite(values) {
+        Some(index) => {
+            Err(fault(capture, row + index / capture.width(), origin, format!("the model computed {}", values[index])))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A frame's values as `dtype` stores them.
+pub fn round(capture: &CapturePlan, dtype: Dtype, origin: &Origin, values: Arc<[f32]>) -> Result<Arc<[f32]>, Fault> {
+    if dtype == Dtype::F32 {
+        return Ok(values);
+    }
+    let rounded: Arc<[f32]> = values.iter().map(|&value| dtype.round(value)).collect();
+    match first_not_finite(&rounded) {
+        Some(index) => {
+            let wider = if dtype == Dtype::F16 { "bf16 or f32" } else { "f32" };
+            let problem = format!("the value {} does not fit {dtype}; set `output.dtype` to {wider}", values[index]);
+            Err(fault(capture, index / capture.width(), origin, problem))
+        }
+        None => Ok(rounded),
+    }
+}
+
+fn first_not_finite(values: &[f32]) -> Option<usize> {
+    // A fold has no early exit, so the usual case is vectorised.
+    let any = values.iter().fold(false, |any, value| any | !value.is_finite());
+    any.then(|| values.iter().position(|value| !value.is_finite()))?
+}
+
+fn fault(capture: &CapturePlan, row: usize, origin: &Origin, problem: String) -> Fault {
+    let label: &Label = &capture.sites[row].label;
+    let token = match (origin.positions.get(row), origin.position.zip(origin.text.as_ref())) {
+        (Some(position), _) => format!("token {position}"),
+        (None, Some((position, text))) => format!("token {position} ({text:?})"),
+        (None, None) => "pooled".to_owned(),
+    };
+    Fault::Prompt(format!("capture `{}`, {label}, {token}: {problem}", capture.name))
+}

@@ -1,0 +1,90 @@
+//! Runs a job's selectors on a prompt, to find the rows that the engine must read.
+
+use std::sync::Arc;
+
+use super::assemble::Assembler;
+use crate::engine::pick::position_in;
+use crate::engine::router::Reader;
+use crate::engine::{CapturePlan, Fault, Plan, Selector, Tokens};
+use crate::llama::Model;
+use crate::prompt::Prompt;
+
+pub struct Chooser {
+    /// For each capture.
+    selectors: Vec<Vec<Box<dyn Selector>>>,
+    pub readers: Arc<[Reader]>,
+    /// For each reader, its capture and the row of the frame at which it starts.
+    pub targets: Vec<(usize, usize)>,
+}
+
+/// What is wanted of one prompt.
+#[derive(Default)]
+pub struct Choice {
+    /// Positions, in order, each with its reader.
+    pub reads: Vec<(usize, usize)>,
+    /// For each capture.
+    pub assemblers: Vec<Assembler>,
+}
+
+impl Chooser {
+    pub fn new(plan: &Plan) -> Self {
+        let (mut selectors, mut readers, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, capture) in plan.captures.iter().enumerate() {
+            match &capture.tokens {
+                Tokens::Selected { picks, .. } => {
+                    selectors.push(picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect());
+                    readers.push(capture.sites.clone());
+                    targets.push((index, 0));
+                }
+                Tokens::PerRow => {
+                    selectors.push(Vec::new());
+                    readers.extend(capture.sites.chunks(1).map(Reader::from));
+                    targets.extend((0..capture.sites.len()).map(|row| (index, row)));
+                }
+            }
+        }
+        Self { selectors, readers: readers.into(), targets }
+    }
+
+    pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Prompt) -> Result<Choice, Fault> {
+        let mut choice = Choice::default();
+        for (index, capture) in plan.captures.iter().enumerate() {
+            let positions = self.positions(index, capture, model, prompt).map_err(|fault| match fault {
+                Fault::Prompt(message) => Fault::Prompt(format!("capture `{}`: {message}", capture.name)),
+                broken => broken,
+            })?;
+            let first = self.targets.partition_point(|&(capture, _)| capture < index);
+            let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
+            choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));
+            choice.assemblers.push(Assembler::new(capture, &positions));
+        }
+        choice.reads.sort_unstable();
+        Ok(choice)
+    }
+
+    /// The selected positions in order or, for `rows`, each row's.
+    fn positions(
+        &mut self,
+        index: usize,
+        capture: &CapturePlan,
+        model: &Model,
+        prompt: &Prompt,
+    ) -> Result<Vec<usize>, Fault> {
+        let Tokens::Selected { skip_special, .. } = capture.tokens else {
+            return capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1))).collect();
+        };
+        let mut positions = Vec::new();
+        for selector in &mut self.selectors[index] {
+            positions.extend(selector.select(prompt)?.positions);
+        }
+        positions.sort_unstable();
+        positions.dedup();
+        if skip_special && !positions.is_empty() {
+            positions.retain(|&position| !model.is_control(prompt.tokens[position]));
+            if positions.is_empty() {
+                return Err(Fault::Prompt("every selected token is special, and `skip_special` is on".into()));
+            }
+        }
+        Ok(positions)
+    }
+}

@@ -1,0 +1,81 @@
+//! Holds frames until their prompt's turn: in memory up to a bound, and beyond it in a spill.
+
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::sync::Arc;
+
+const MEMORY: usize = 64 << 20;
+
+/// Where a job puts frames that do not fit in memory: usually a temporary file.
+pub trait Spill: Read + Write + Seek + Send {}
+
+impl<T: Read + Write + Seek + Send> Spill for T {}
+
+/// A frame's values, wherever they are.
+pub enum Held {
+    Memory(Arc<[f32]>),
+    Spilled { offset: u64, length: usize },
+}
+
+pub struct Store {
+    spill: Option<Box<dyn Spill>>,
+    limit: usize,
+    in_memory: usize,
+    spilled: usize,
+    end: u64,
+}
+
+impl Store {
+    /// Without a spill, everything stays in memory.
+    pub fn new(spill: Option<Box<dyn Spill>>) -> Self {
+        Self { spill, limit: MEMORY, in_memory: 0, spilled: 0, end: 0 }
+    }
+
+    pub fn put(&mut self, values: Arc<[f32]>) -> io::Result<Held> {
+        let bytes = size_of_val(&*values);
+        let Some(spill) = self.spill.as_mut().filter(|_| self.in_memory + bytes > self.limit) else {
+            self.in_memory += bytes;
+            return Ok(Held::Memory(values));
+        };
+        let offset = spill.seek(SeekFrom::Start(self.end))?;
+        spill.write_all(bytemuck::cast_slice(&values))?;
+        self.end += bytes as u64;
+        self.spilled += 1;
+        Ok(Held::Spilled { offset, length: values.len() })
+    }
+
+    pub fn take(&mut self, held: Held) -> io::Result<Arc<[f32]>> {
+        match (held, &mut self.spill) {
+            (Held::Memory(values), _) => {
+                self.in_memory -= size_of_val(&*values);
+                Ok(values)
+            }
+            (Held::Spilled { offset, length }, Some(spill)) => {
+                let mut values = vec![0f32; length];
+                spill.seek(SeekFrom::Start(offset))?;
+                spill.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+                self.spilled -= 1;
+                // The spill is reused from its start whenever it empties, as it does after each window.
+                self.end *= u64::from(self.spilled > 0);
+                Ok(values.into())
+            }
+            (Held::Spilled { .. }, None) => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_beyond_the_bound_spill_and_come_back_in_any_order() {
+        let mut store = Store { limit: 16, ..Store::new(Some(Box::new(io::Cursor::new(Vec::new())))) };
+        for _ in 0..2 {
+            let held: Vec<_> = (0..5).map(|frame| store.put([frame as f32, -1.0].into()).unwrap()).collect();
+            assert_eq!((store.in_memory, store.end), (16, 24));
+            for (frame, held) in held.into_iter().enumerate().rev() {
+                assert_eq!(*store.take(held).unwrap(), [frame as f32, -1.0]);
+            }
+        }
+    }
+}

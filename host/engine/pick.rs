@@ -1,0 +1,71 @@
+//! The built-in selectors.
+
+use regex::Regex;
+
+use super::{Fault, Selection, Selector};
+use crate::prompt::{Prompt, Template};
+
+/// A built-in selector. One that finds nothing in a prompt fails that prompt, since a silent gap
+/// would shift every later row against its label.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Pick {
+    /// Every token of the prompt.
+    Prompt,
+    /// These positions; negative ones count from the end.
+    Positions(Vec<i64>),
+    /// An inclusive range of positions, both ends of which must exist.
+    Range {
+        /// The first position.
+        from: i64,
+        /// The last.
+        to: i64,
+        /// The distance between them, at least 1.
+        step: usize,
+    },
+    /// Every token that overlaps an occurrence of this text.
+    Text(Template),
+    /// Every token that overlaps a match.
+    Regex(Regex),
+}
+
+/// The index that `position` means among `length` items.
+pub fn resolve_index(position: i64, length: usize) -> Option<usize> {
+    let index = if position < 0 { position.checked_add_unsigned(length as u64)? } else { position };
+    usize::try_from(index).ok().filter(|&index| index < length)
+}
+
+pub(super) fn position_in(prompt: &Prompt, position: i64) -> Result<usize, Fault> {
+    let length = prompt.tokens.len();
+    resolve_index(position, length)
+        .ok_or_else(|| Fault::Prompt(format!("there is no position {position} in a prompt of {length} tokens")))
+}
+
+impl Selector for Pick {
+    fn select(&mut self, prompt: &Prompt) -> Result<Selection, Fault> {
+        let (positions, sought) = match self {
+            Self::Prompt => ((0..prompt.tokens.len()).collect(), String::new()),
+            Self::Positions(positions) => {
+                (positions.iter().map(|&it| position_in(prompt, it)).collect::<Result<_, _>>()?, "an empty list".into())
+            }
+            Self::Range { from, to, step } => {
+                let range = position_in(prompt, *from)?..=position_in(prompt, *to)?;
+                (range.step_by((*step).max(1)).collect(), format!("positions {from} to {to}"))
+            }
+            Self::Text(template) => {
+                let text = template.render(&prompt.record.columns)?;
+                let starts = prompt.text.char_indices().map(|(start, _)| start);
+                let found = starts.filter(|&start| prompt.text[start..].starts_with(&text));
+                (prompt.overlapping(found.map(|start| start..start + text.len()))?, format!("the text {text:?}"))
+            }
+            Self::Regex(regex) => (
+                prompt.overlapping(regex.find_iter(&prompt.text).map(|found| found.range()))?,
+                format!("the regex `{regex}`"),
+            ),
+        };
+        match positions {
+            positions if positions.is_empty() => Err(Fault::Prompt(format!("no token matches {sought}"))),
+            positions => Ok(Selection { positions }),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What a job does, with nothing left to resolve.
+
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+use super::{Pick, Site};
+use crate::prompt::Recipe;
+
+/// What to do with each row of input.
+#[derive(Debug, Clone, Default)]
+pub struct Plan {
+    /// How a row becomes a prompt.
+    pub prompts: Recipe,
+    /// What is captured.
+    pub captures: Vec<CapturePlan>,
+    /// The precision at which sinks see values.
+    pub dtype: Dtype,
+    /// What a prompt's error does to the job.
+    pub on_error: OnError,
+}
+
+/// One output array.
+#[derive(Debug, Clone)]
+pub struct CapturePlan {
+    /// Its name.
+    pub name: String,
+    /// A frame's rows. There is at least one, and all are equally wide.
+    pub sites: Arc<[Site]>,
+    /// Which tokens make frames.
+    pub tokens: Tokens,
+}
+
+impl CapturePlan {
+    /// The values in a row.
+    pub fn width(&self) -> usize {
+        self.sites.first().map_or(0, Site::width)
+    }
+}
+
+/// Which tokens make a capture's frames.
+#[derive(Debug, Clone)]
+pub enum Tokens {
+    /// A frame for each selected token, or one for all of them pooled.
+    Selected {
+        /// Their union is selected.
+        picks: Vec<Pick>,
+        /// Leave out control tokens.
+        skip_special: bool,
+        /// How to pool.
+        pool: Option<Pool>,
+    },
+    /// One frame for each prompt, each row from the token in its site's label.
+    PerRow,
+}
+
+/// How the frames of a prompt become one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pool {
+    /// Each value's mean.
+    Mean,
+    /// Each value's maximum.
+    Max,
+    /// The first frame.
+    First,
+    /// The last frame.
+    Last,
+}
+
+/// What a prompt's error does to the job.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnError {
+    /// Ends it.
+    #[default]
+    Fail,
+    /// Is recorded in the prompt's result. The prompt gives no frames.
+    Skip,
+}
+
+/// How values are stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Dtype {
+    /// As computed.
+    #[default]
+    F32,
+    /// Half the size. Values beyond ±65,504 are an error.
+    F16,
+    /// Half the size, with the range of `f32` and less precision than `f16`.
+    Bf16,
+}
+
+impl Dtype {
+    /// The nearest value that can be stored, which is infinite on overflow.
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
+    }
+
+    /// Appends values as little-endian bytes.
+    pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
+        match self {
+            Self::F32 => bytes.extend(values.iter().flat_map(|value| value.to_le_bytes())),
+            Self::F16 => bytes.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())),
+            Self::Bf16 => bytes.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
+        }
+    }
+}
+
+impl std::fmt::Display for Dtype {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}

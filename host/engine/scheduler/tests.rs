@@ -1,0 +1,157 @@
+//! Runs the scheduler against a simulated cache.
+
+use std::collections::HashSet;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// A cached token: its identity, its token, and how deep it is valid.
+type Cached = (usize, Token, Depth);
+
+#[derive(Default)]
+struct Simulation {
+    slots: HashMap<usize, Vec<Cached>>,
+    rows: usize,
+}
+
+impl Simulation {
+    /// Applies a step. Returns, for each row, the tokens up to and including it, and how deep it is valid.
+    fn apply(&mut self, step: &Step, limits: Limits) -> Vec<(Vec<Token>, Depth)> {
+        for edit in &step.edits {
+            match *edit {
+                Edit::Truncate { slot, length } => self.slots.entry(slot).or_default().truncate(length),
+                Edit::Fork { from, to, length } => {
+                    let replaced = self.slots.insert(to, self.slots[&from][..length].to_vec());
+                    assert!(limits.share && replaced.is_none_or(|cells| cells.is_empty()));
+                }
+            }
+        }
+        assert!(step.rows.len() <= limits.rows);
+        let mut computed = Vec::new();
+        for row in &step.rows {
+            assert!(
+                row.sequences.iter().all(|&slot| slot < limits.slots) && (limits.share || row.sequences.len() == 1)
+            );
+            let mut cells = self.slots.entry(row.sequences[0]).or_default().clone();
+            assert!(row.sequences.iter().all(|&slot| *self.slots.entry(slot).or_default() == cells));
+            let depth = cells.last().map_or(step.depth, |cell| cell.2.min(step.depth));
+            self.rows += 1;
+            cells.push((self.rows, row.token, depth));
+            self.slots.extend(row.sequences.iter().map(|&slot| (slot, cells.clone())));
+            computed.push((cells.iter().map(|cell| cell.1).collect(), depth));
+        }
+        assert!(self.slots.values().flatten().map(|cell| cell.0).collect::<HashSet<_>>().len() <= limits.cells);
+        computed
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Case {
+    sequence: Sequence,
+    /// What it is extended by, and after how many idle steps.
+    growth: Vec<(Vec<Token>, usize)>,
+    /// The step at which it is submitted.
+    arrival: usize,
+}
+
+impl Case {
+    fn all_tokens(&self) -> Vec<Token> {
+        self.sequence.tokens.iter().chain(self.growth.iter().flat_map(|(tokens, _)| tokens)).copied().collect()
+    }
+}
+
+/// Runs the cases to their end, and returns the number of rows decoded.
+fn check(limits: Limits, cases: &[Case], restart_at: Option<usize>) -> usize {
+    let (mut scheduler, mut simulation) = (Scheduler::new(limits), Simulation::default());
+    let mut live: HashMap<_, _> =
+        cases.iter().map(|case| (case.sequence.id, (case.clone(), case.all_tokens()))).collect();
+    for time in 0..100_000 {
+        scheduler.submit(cases.iter().filter(|case| case.arrival == time).map(|case| case.sequence.clone()).collect());
+        if restart_at == Some(time) {
+            scheduler.restart(limits);
+            simulation.slots.clear();
+        }
+        let has_work = live.values().any(|(case, _)| case.arrival <= time && !case.sequence.is_idle());
+        let step = scheduler.step();
+        assert_eq!(step.is_some(), has_work, "work is never left waiting on an empty step");
+        if let Some(step) = step {
+            let computed = simulation.apply(&step, limits);
+            for span in &step.spans {
+                let (case, tokens) = live.get_mut(&span.id).expect("only live sequences get rows");
+                assert_eq!(span.start, case.sequence.wanted_from, "no position is skipped or repeated");
+                for &row in &span.rows {
+                    case.sequence.wanted_from += 1;
+                    assert_eq!(computed[row].0, tokens[..case.sequence.wanted_from]);
+                    assert!(computed[row].1 >= case.sequence.depth);
+                }
+            }
+        }
+        for id in cases.iter().map(|case| case.sequence.id) {
+            let Some((case, _)) = live.get_mut(&id).filter(|(case, _)| case.sequence.is_idle()) else { continue };
+            match case.growth.first_mut() {
+                Some((_, delay @ 1..)) => *delay -= 1,
+                Some(_) => {
+                    let (tokens, _) = case.growth.remove(0);
+                    scheduler.extend(id, &tokens);
+                    case.sequence.tokens.extend(tokens);
+                }
+                None => {
+                    scheduler.finish(id);
+                    live.remove(&id);
+                }
+            }
+        }
+        if live.is_empty() {
+            return simulation.rows;
+        }
+    }
+    panic!("the cases never finished");
+}
+
+fn cases() -> impl Strategy<Value = Vec<Case>> {
+    let tokens = |longest| vec(0..2i32, 1..=longest);
+    let case = (tokens(12), 0..12usize, 0..3usize, vec((tokens(3), 0..3usize), 0..4), 0..6usize, 0..3u64);
+    vec(case, 1..30).prop_map(|cases| {
+        let case =
+            |(prompt, (tokens, wanted, depth, growth, arrival, job)): (u64, (Vec<_>, usize, _, Vec<_>, _, _))| {
+                let (wanted_from, grows) = (wanted.min(tokens.len() - 1), !growth.is_empty());
+                let sequence = Sequence { id: TaskId { job, prompt }, tokens, wanted_from, depth: Depth(depth), grows };
+                Case { sequence, growth, arrival }
+            };
+        (0..).zip(cases).map(case).collect()
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_selected_token_comes_exactly_once(
+        cases in cases(),
+        (rows, slots, share) in (1..40usize, 1..12usize, any::<bool>()),
+        spare in prop_oneof![0..8usize, 0..300usize],
+        restart_at in proptest::option::of(0..20usize),
+    ) {
+        let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
+        check(Limits { rows, slots, cells: longest + spare, share }, &cases, restart_at);
+    }
+
+    #[test]
+    fn each_distinct_prefix_is_computed_once(prompts in vec(vec(0..3i32, 6), 1..60), rows in 1..30usize, slots in 1..20usize) {
+        // A last token of its own, since a row that is wanted again in a later step is computed again.
+        let mut prompts: Vec<_> = prompts.into_iter().zip(10..).map(|(tokens, last)| [tokens, vec![last]].concat()).collect();
+        // The engine finishes sequences in the order they were admitted, and `check` in the order given.
+        prompts.sort();
+        let case = |(prompt, tokens): (u64, &Vec<_>)| {
+            let id = TaskId { job: 0, prompt };
+            let sequence = Sequence { id, tokens: tokens.clone(), wanted_from: 6, depth: Depth(0), grows: false };
+            Case { sequence, growth: Vec::new(), arrival: 0 }
+        };
+        let cases: Vec<_> = (0..).zip(&prompts).map(case).collect();
+        let prefixes: HashSet<_> = prompts.iter().flat_map(|tokens| (1..=7).map(|length| &tokens[..length])).collect();
+        prop_assert_eq!(check(Limits { rows, slots, cells: 200, share: true }, &cases, None), prefixes.len());
+    }
+}

@@ -1,0 +1,128 @@
+//! An engine's settings, and how those left open are chosen from the work.
+
+use serde::{Deserialize, Serialize};
+
+use super::scheduler::Limits;
+use crate::llama::{CacheType, Error, Memory, Model, Session, SessionOptions};
+
+const UBATCH: usize = 512;
+/// Packing short prompts takes a slot for each.
+const PACKED_SEQUENCES: usize = 128;
+
+/// How an [`Engine`](super::Engine) batches. `None` is chosen from the work.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EngineOptions {
+    /// The most tokens in one sequence. Default: the model's trained context.
+    pub context: Option<usize>,
+    /// The most tokens that all sequences together may hold. Default: as many as the work needs.
+    pub cache: Option<usize>,
+    /// Default: `f32` on the CPU, and `f16` with a GPU.
+    pub cache_type: Option<CacheType>,
+    /// The most tokens scheduled in one step. Default: `ubatch`.
+    pub batch: Option<usize>,
+    /// The most tokens in one pass through the graph.
+    pub ubatch: Option<usize>,
+    /// The most prompts in flight.
+    pub sequences: Option<usize>,
+    /// Threads for a pass of one token.
+    pub threads: Option<usize>,
+    /// Threads for a longer pass.
+    pub threads_batch: Option<usize>,
+    /// `false` is the plain path: one prompt at a time, every token and every layer.
+    pub fast: Option<bool>,
+}
+
+/// What a task asks of the cache.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Demand {
+    pub tokens: usize,
+}
+
+/// A session's size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Size {
+    pub cache: usize,
+    pub sequences: usize,
+}
+
+impl EngineOptions {
+    /// Fails if a setting is out of range for the model, naming it.
+    pub fn check(&self, model: &Model) -> Result<(), Error> {
+        if self.batch == Some(0) {
+            return Err(Error::Setting { name: "batch", value: "0".into(), allowed: "at least 1".into() });
+        }
+        let session = self.session(model, Size { cache: 0, sequences: self.sequences.unwrap_or(1) });
+        SessionOptions { context: Some(self.context(model)), cache: self.cache, ..session }.check(model)
+    }
+
+    /// The most tokens in one sequence.
+    pub fn context(&self, model: &Model) -> usize {
+        self.context.unwrap_or(model.max_context().min(self.cache.unwrap_or(usize::MAX).max(1)))
+    }
+
+    pub(super) fn is_fast(&self) -> bool {
+        self.fast != Some(false)
+    }
+
+    fn ubatch(&self) -> usize {
+        self.ubatch.unwrap_or(UBATCH.min(self.batch.unwrap_or(UBATCH)))
+    }
+
+    fn batch(&self) -> usize {
+        self.batch.unwrap_or(self.ubatch())
+    }
+
+    /// The session for some work. It is rounded up, so that like work gets the same one.
+    pub(super) fn size(&self, memory: Memory, work: impl Iterator<Item = Demand>) -> Size {
+        let lengths: Vec<_> = work.map(|demand| demand.tokens).collect();
+        let sequences = match memory {
+            _ if !self.is_fast() => 1,
+            Memory::Bidirectional => 1,
+            // Prompts of unequal length cannot share its passes, and each slot holds a whole state.
+            Memory::Stateful => self.sequences.unwrap_or(1),
+            Memory::Plain | Memory::Sliding => self.sequences.unwrap_or(PACKED_SEQUENCES),
+        };
+        let longest = lengths.iter().copied().max().unwrap_or(1);
+        let beside = if sequences > 1 { self.batch().min(lengths.iter().sum()) } else { 0 };
+        let cache = (longest + beside).next_power_of_two().max(256);
+        Size { cache: cache.min(self.cache.unwrap_or(usize::MAX)), sequences }
+    }
+
+    pub(super) fn session(&self, model: &Model, size: Size) -> SessionOptions {
+        SessionOptions {
+            context: Some(self.context(model).min(size.cache)),
+            cache: Some(size.cache),
+            cache_type: self.cache_type,
+            ubatch: Some(self.ubatch()),
+            sequences: Some(size.sequences),
+            threads: self.threads,
+            threads_batch: self.threads_batch,
+        }
+    }
+
+    pub(super) fn limits(&self, memory: Memory, size: Size) -> Limits {
+        Limits {
+            rows: if memory == Memory::Bidirectional { size.cache } else { self.batch() },
+            slots: size.sequences,
+            cells: size.cache,
+            share: self.is_fast() && memory == Memory::Plain,
+        }
+    }
+
+    /// These settings with nothing left open, as `session` has them.
+    pub(super) fn resolved(&self, session: &Session) -> Self {
+        let (threads, threads_batch) = session.threads();
+        Self {
+            context: Some(self.context(session.model())),
+            cache: Some(session.cache()),
+            cache_type: Some(session.cache_type()),
+            batch: Some(self.batch()),
+            ubatch: Some(session.ubatch()),
+            sequences: Some(session.sequences()),
+            threads: Some(threads),
+            threads_batch: Some(threads_batch),
+            fast: Some(self.is_fast()),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Recognising chosen nodes as a pass goes by, and finding tokens' rows in them.
+
+use std::collections::HashMap;
+
+use crate::llama::{Address, Keep, Layout, Node, Op, Pass, Rows, TapError, Tensor};
+
+type Path = Vec<(Op, usize)>;
+
+/// A set of addresses, each with a number.
+#[derive(Default)]
+pub(super) struct Watch {
+    by_path: Vec<(Path, HashMap<String, Named>)>,
+    count: usize,
+}
+
+#[derive(Default)]
+struct Named {
+    /// How many nodes of this pass have fitted.
+    seen: usize,
+    /// Occurrence, and number.
+    wanted: Vec<(usize, usize)>,
+}
+
+impl Watch {
+    /// The address's number, counted from 0 in the order first added.
+    pub fn add(&mut self, address: &Address) -> usize {
+        let known = self.by_path.iter().position(|(path, _)| *path == address.path);
+        let path = known.unwrap_or_else(|| {
+            self.by_path.push((address.path.clone(), HashMap::new()));
+            self.by_path.len() - 1
+        });
+        let wanted = &mut self.by_path[path].1.entry(address.name.clone()).or_default().wanted;
+        if let Some(&(_, number)) = wanted.iter().find(|(occurrence, _)| *occurrence == address.occurrence) {
+            return number;
+        }
+        wanted.push((address.occurrence, self.count));
+        self.count += 1;
+        self.count - 1
+    }
+
+    /// Starts a pass.
+    pub fn rewind(&mut self) {
+        self.by_path.iter_mut().flat_map(|(_, names)| names.values_mut()).for_each(|named| named.seen = 0);
+    }
+
+    /// The number of the next node of the pass, if it is watched.
+    pub fn offer(&mut self, node: Node<'_>) -> Option<usize> {
+        let mut found = None;
+        for (path, names) in &mut self.by_path {
+            if let Some(named) = Address::follow(path, node).and_then(|name| names.get_mut(name)) {
+                found = named.wanted.iter().find(|(occurrence, _)| *occurrence == named.seen).map(|it| it.1).or(found);
+                named.seen += 1;
+            }
+        }
+        found
+    }
+}
+
+/// Which tokens of a decode the tensors of the present pass hold.
+#[derive(Default)]
+pub(super) struct PassRows {
+    /// Indices within the decode.
+    all: Vec<usize>,
+    kept: Vec<usize>,
+}
+
+impl PassRows {
+    pub fn of(pass: Pass<'_>) -> Self {
+        let all = pass.offset..pass.offset + pass.rows.len();
+        let kept =
+            all.clone().zip(pass.rows).filter(|(_, row)| row.keep > Keep::Cache).map(|(index, _)| index).collect();
+        Self { all: all.collect(), kept }
+    }
+
+    /// The token of each row of a tensor with this layout, in ascending order.
+    pub fn tokens(&self, layout: Layout) -> &[usize] {
+        if layout.kept_only { &self.kept } else { &self.all }
+    }
+
+    /// For each row of a tensor with this layout, how many tokens of the pass follow its own.
+    pub fn distances_from_end(&self, layout: Layout) -> impl Iterator<Item = usize> {
+        let last = self.all.last().copied().unwrap_or(0);
+        self.tokens(layout).iter().map(move |token| last - token)
+    }
+
+    /// A tensor's rows, if they are as many and as wide as the layout promises. Anything else
+    /// would mean that rows are not the tokens we take them for.
+    pub fn check<'a>(&self, tensor: &'a Tensor<'_>, layout: Layout) -> Result<Rows<'a>, TapError> {
+        let rows = tensor.rows(layout.inner)?;
+        let (found, expected) = ((rows.count(), rows.width()), (self.tokens(layout).len(), layout.width));
+        match found == expected {
+            true => Ok(rows),
+            false => {
+                Err(format!("tensor `{}` has (rows, width) {found:?}, not {expected:?}", tensor.node().name()).into())
+            }
+        }
+    }
+}
