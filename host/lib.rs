@@ -3,4 +3,5 @@
 pub mod engine;
 pub mod llama;
 pub mod models;
+pub mod output;
 pub mod prompt;

@@ -1,0 +1,139 @@
+//! `manifest.json`: what ran, and what each array is.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Dtype, EngineOptions, FastPaths, Label, Usage};
+use crate::llama::{self, Model};
+
+/// What ran, and what each array is.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The version of the folder's layout: [`Manifest::FORMAT`].
+    pub format: u32,
+    /// Why the run stopped, in a partial folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// When the run began, in RFC 3339.
+    pub started: String,
+    /// The pipeline, with overrides applied, paths made absolute and defaults filled in.
+    pub pipeline: serde_json::Value,
+    /// The model.
+    pub model: ModelInfo,
+    /// The arrays, by name.
+    pub captures: IndexMap<String, CaptureInfo>,
+    /// The software.
+    pub versions: Versions,
+    /// `CPU`, or the GPUs.
+    pub device: String,
+    /// The settings of the last window's session.
+    pub session: Option<EngineOptions>,
+    /// The shortcuts that were taken.
+    pub fast_paths: FastPaths,
+    /// How much was done.
+    pub counts: Counts,
+    /// How long it took.
+    pub timings: Timings,
+}
+
+impl Manifest {
+    /// The layout that this version writes.
+    pub const FORMAT: u32 = 1;
+}
+
+/// A model's identity and sizes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ModelInfo {
+    /// As the pipeline names it.
+    pub source: String,
+    /// The hub commit.
+    pub commit: Option<String>,
+    /// Of the GGUF that ran; of all its parts end to end if it is split.
+    pub sha256: String,
+    /// llama.cpp's name for the architecture.
+    pub architecture: String,
+    /// Architecture, size class and weight type.
+    pub description: String,
+    /// Blocks.
+    pub layers: usize,
+    /// The residual stream's width.
+    pub width: usize,
+    /// Token ids.
+    pub vocab: usize,
+    /// The trained context.
+    pub context: usize,
+    /// Layers on a GPU.
+    pub gpu_layers: usize,
+}
+
+impl ModelInfo {
+    /// Describes a model.
+    pub fn new(model: &Model, source: String, commit: Option<String>, sha256: String) -> Self {
+        Self {
+            source,
+            commit,
+            sha256,
+            architecture: model.architecture(),
+            description: model.description(),
+            layers: model.layers(),
+            width: model.width(),
+            vocab: model.vocab_size(),
+            context: model.trained_context(),
+            gpu_layers: model.gpu_layers(),
+        }
+    }
+}
+
+/// One array.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CaptureInfo {
+    /// Its `.npy` file.
+    pub file: Option<String>,
+    /// Its index file.
+    pub index: Option<String>,
+    /// Frames, rows and width.
+    pub shape: [u64; 3],
+    /// How values are stored. `bf16` is stored as 16-bit integers.
+    pub dtype: Dtype,
+    /// What each row of a frame is.
+    pub rows: Vec<Label>,
+}
+
+/// The software that wrote a run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Versions {
+    /// This crate's version.
+    pub tapline: String,
+    /// That of `llama-cpp-sys-2`, which fixes llama.cpp's.
+    pub llama_cpp_sys: String,
+}
+
+impl Default for Versions {
+    fn default() -> Self {
+        Self { tapline: env!("CARGO_PKG_VERSION").into(), llama_cpp_sys: llama::BINDINGS_VERSION.into() }
+    }
+}
+
+/// How much a run did.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Counts {
+    /// Prompts, failed ones included.
+    pub prompts: u64,
+    /// Failed prompts.
+    pub failed: u64,
+    /// Tokens, summed over the prompts.
+    pub usage: Usage,
+    /// Tokens that went through the model. A shared one counts once.
+    pub decoded_tokens: u64,
+    /// Batches.
+    pub steps: u64,
+}
+
+/// How long a run took, in seconds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Timings {
+    /// Finding, importing, hashing and loading the model.
+    pub load: f64,
+    /// From the first prompt read to the last frame written.
+    pub run: f64,
+}

@@ -1,0 +1,35 @@
+//! Run folders and `.npy` files.
+
+mod folder;
+mod manifest;
+pub mod npy;
+mod writer;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use folder::RunFolder;
+pub use manifest::{CaptureInfo, Counts, Manifest, ModelInfo, Timings, Versions};
+pub use writer::{Files, Writer};
+
+/// Why output could not be written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // Each message says what its variant and fields are.
+pub enum Error {
+    #[error("{} already exists, and tapline never overwrites; remove it or choose another name", .0.display())]
+    Exists(PathBuf),
+    #[error("{} cannot name a run folder; give a path that ends in a new name", .0.display())]
+    BadName(PathBuf),
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+}
+
+impl Error {
+    fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| match cause.kind() {
+            io::ErrorKind::AlreadyExists => Self::Exists(path.to_owned()),
+            _ => Self::Write { path: path.to_owned(), cause },
+        }
+    }
+}
