@@ -4,4 +4,5 @@ pub mod engine;
 pub mod llama;
 pub mod models;
 pub mod output;
+pub mod pipeline;
 pub mod prompt;

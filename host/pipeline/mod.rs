@@ -1,0 +1,215 @@
+//! From YAML as written to a checked plan with nothing left to resolve, and prompt files.
+//!
+//! [`Pipeline::load`] checks all that needs no model, and [`Pipeline::resolve`] the rest.
+
+mod capture;
+mod cursor;
+mod problem;
+mod prompts;
+mod records;
+mod spec;
+mod yaml;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+pub use problem::{Place, Problem, Text};
+pub use records::Input;
+use serde::Deserialize;
+use serde_json::{Value as Json, json};
+
+use self::cursor::Cursor;
+use self::spec::{NumberOr, Spec};
+use self::yaml::Node;
+use crate::engine::{EngineOptions, Plan};
+use crate::llama::{self, GpuLayers, Model, ModelOptions};
+use crate::models::{Source, Weights};
+use crate::output::{CaptureInfo, Files};
+use crate::prompt::Recipe;
+
+const MAX_FILE: u64 = 16 << 20;
+
+/// A pipeline that is sound as far as can be told without its model.
+#[derive(Debug)]
+pub struct Pipeline {
+    path: PathBuf,
+    root: Node,
+    spec: Spec,
+    model: ModelChoice,
+    recipe: Recipe,
+}
+
+/// Which model a pipeline wants, and how it is loaded. Equal choices can share one.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct ModelChoice {
+    /// Where it comes from.
+    pub source: Source,
+    /// How a checkpoint is imported.
+    pub weights: Weights,
+    /// How it is loaded.
+    pub options: ModelOptions,
+}
+
+/// A pipeline resolved against its model.
+#[derive(Debug, Clone)]
+pub struct Resolved {
+    /// What each job does.
+    pub plan: Arc<Plan>,
+    /// How the engine batches.
+    pub session: EngineOptions,
+    /// The arrays of a run folder, in the plan's order.
+    pub captures: IndexMap<String, CaptureInfo>,
+    /// The pipeline for the manifest. Run as it is from anywhere, it does the same again.
+    pub record: Json,
+}
+
+impl Pipeline {
+    /// Reads a pipeline file, and applies `KEY=VALUE` overrides to it in order.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self, Problem> {
+        Self::parse(path, &read_text(path).map_err(Problem::new)?, overrides)
+    }
+
+    /// Like [`load`](Self::load), with the content given. Paths in it are relative to `path`'s folder.
+    pub fn parse(path: &Path, yaml: &str, overrides: &[String]) -> Result<Self, Problem> {
+        let mut root = Node::parse(path.display().to_string(), yaml)?;
+        overrides.iter().try_for_each(|assignment| root.set(assignment))?;
+        let spec = Spec::deserialize(&root)?;
+        let at = Cursor::new(&root);
+        if spec.version != 1 {
+            return Err(at
+                .key("version")
+                .problem(format!("there is no version {}", spec.version))
+                .help("this tapline reads version 1"));
+        }
+        if spec.capture.is_empty() {
+            return Err(at
+                .key("capture")
+                .problem("the pipeline does nothing")
+                .help("add `capture: {resid: {layers: [-1]}}`"));
+        }
+        at.key("capture").check_names(spec.capture.keys())?;
+        let model = model_choice(&spec, folder_of(path), &at.key("model"))?;
+        let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"))?;
+        Ok(Self { path: path.to_owned(), root, spec, model, recipe })
+    }
+
+    /// The file's name without its extension.
+    pub fn name(&self) -> String {
+        self.path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// The model that it wants.
+    pub fn model(&self) -> &ModelChoice {
+        &self.model
+    }
+
+    /// `output.dir`.
+    pub fn output_dir(&self) -> Option<PathBuf> {
+        self.spec.output.dir.as_ref().map(|dir| folder_of(&self.path).join(dir))
+    }
+
+    /// Finds its rows.
+    pub fn input(&self) -> Result<Input, Problem> {
+        prompts::input(&self.spec.prompts, folder_of(&self.path), &Cursor::new(&self.root).key("prompts"))
+    }
+
+    /// A problem at a key, such as `["model", "source"]`.
+    pub fn problem(&self, keys: &[&str], message: impl ToString) -> Problem {
+        Problem::new(message).at(self.root.place_of(keys))
+    }
+
+    /// Checks layers, points, tensors and session settings against the model.
+    pub fn resolve(&self, model: &Model) -> Result<Resolved, Problem> {
+        let (spec, at) = (&self.spec, Cursor::new(&self.root));
+        if let Some(expected) = &spec.model.architecture {
+            at.key("model").key("architecture").check(model.require_architecture(expected))?;
+        }
+        let resolver =
+            capture::Resolver { graph: at.key("model").key("source").check(model.graph())?, layers: model.layers() };
+        spec.session.check(model).map_err(|error| match error {
+            llama::Error::Setting { name, .. } => at.key("session").key(name).problem(error),
+            _ => at.key("session").problem(error),
+        })?;
+
+        let mut plan =
+            Plan { prompts: self.recipe.clone(), dtype: spec.output.dtype, on_error: spec.on_error, ..Plan::default() };
+        let mut captures = IndexMap::new();
+        for (name, written) in &spec.capture {
+            let capture = resolver.capture(name, written, &at.key("capture").key(name))?;
+            let files = Files { array: true, index: written.index.unwrap_or(true) };
+            captures.insert(name.clone(), CaptureInfo::new(&capture, plan.dtype, files));
+            plan.captures.push(capture);
+        }
+        Ok(Resolved { plan: Arc::new(plan), session: spec.session.clone(), captures, record: self.record() })
+    }
+
+    fn record(&self) -> Json {
+        let absolute = |path: &Path| {
+            let path = folder_of(&self.path).join(path);
+            std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned()
+        };
+        let mut spec = self.spec.clone();
+        spec.model.weights = self.model.source.is_checkpoint().then_some(self.model.weights);
+        if !matches!(self.model.source, Source::Hub { .. }) {
+            spec.model.source = absolute(spec.model.source.as_ref());
+        }
+        match &mut spec.prompts.file {
+            Some(yaml::Shape::Scalar(file)) => *file = absolute(file.as_ref()),
+            Some(yaml::Shape::List(files)) => files.iter_mut().for_each(|file| *file = absolute(file.as_ref())),
+            _ => {}
+        }
+        spec.output.dir = spec.output.dir.map(|dir| absolute(&dir).into());
+        for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {
+            capture.point = capture.point.or(capture.tensor.is_none().then_some(crate::engine::Point::ResidPost));
+            capture.tokens.get_or_insert(yaml::Shape::Scalar(spec::SelectorSpec::Last));
+        }
+        let mut record = json!(spec);
+        drop_nulls(&mut record);
+        record
+    }
+}
+
+/// Removes the keys that were not written. Users' own data is left as it is.
+fn drop_nulls(value: &mut Json) {
+    match value {
+        Json::Object(entries) => {
+            entries.retain(|_, value| !value.is_null());
+            entries.iter_mut().filter(|(key, _)| *key != "items").for_each(|(_, value)| drop_nulls(value));
+        }
+        Json::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn model_choice(spec: &Spec, base: &Path, at: &Cursor) -> Result<ModelChoice, Problem> {
+    let source = at.key("source").check(Source::parse(&spec.model.source, base))?;
+    let ignored = spec.model.weights.is_some() && !source.is_checkpoint();
+    at.forbid(&[("weights", ignored)], "with a GGUF, which runs with the weights it has")?;
+    let gpu_layers = match &spec.model.gpu_layers {
+        None => GpuLayers::Auto,
+        Some(NumberOr::Word(word)) if word == "auto" => GpuLayers::Auto,
+        Some(NumberOr::Number(count @ 0..)) => GpuLayers::Count(u32::try_from(*count).unwrap_or(u32::MAX)),
+        Some(_) => return Err(at.key("gpu_layers").problem("expected `auto` or a number of layers")),
+    };
+    let options = ModelOptions { gpu_layers, architecture: None };
+    Ok(ModelChoice { source, weights: spec.model.weights.unwrap_or_default(), options })
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new(""))
+}
+
+/// A small UTF-8 file, without any byte order mark.
+fn read_text(path: &Path) -> Result<String, String> {
+    let cannot = |cause: String| format!("cannot read {}: {cause}", path.display());
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| cannot(error.to_string()))? as u64 > MAX_FILE {
+        return Err(cannot(format!("it is larger than {} MiB", MAX_FILE >> 20)));
+    }
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| cannot("it is not UTF-8; save it as UTF-8".into()))?;
+    Ok(text.strip_prefix('\u{FEFF}').unwrap_or(&text).to_owned())
+}

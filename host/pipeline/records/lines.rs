@@ -1,0 +1,53 @@
+//! Files with one row on each line: plain text and JSON Lines. Blank lines are not rows.
+
+use std::io::{BufRead, Read};
+
+use serde_json::Value as Json;
+
+use super::{MAX_ROW, Rows, not_utf8, too_long};
+use crate::prompt::Record;
+
+pub fn text(reader: impl BufRead + 'static) -> Rows {
+    Box::new(lines(reader).map(|line| line.map(|(number, text)| (number, Record::from_text(0, text).columns))))
+}
+
+pub fn json(reader: impl BufRead + 'static) -> Rows {
+    Box::new(lines(reader).map(|line| {
+        let (number, text) = line?;
+        match serde_json::from_str(&text) {
+            Ok(Json::Object(columns)) => Ok((number, columns)),
+            Ok(Json::String(text)) => Ok((number, Record::from_text(0, text).columns)),
+            Ok(_) => Err(format!("line {number}: expected an object such as {{\"text\": \"...\"}}, or a string")),
+            Err(error) => {
+                let cause = error.to_string().replace(" at line 1 ", " at ");
+                Err(format!("line {number}: each line must be one JSON value ({cause})"))
+            }
+        }
+    }))
+}
+
+/// Lines that are not blank, with their numbers. One ends at LF, CRLF or a lone CR.
+fn lines(mut reader: impl BufRead) -> impl Iterator<Item = Result<(u64, String), String>> {
+    let mut pending = Vec::new().into_iter();
+    let next = move || loop {
+        if let Some(line) = pending.next() {
+            return Some(Ok(line));
+        }
+        let mut bytes = Vec::new();
+        match reader.by_ref().take(MAX_ROW as u64 + 1).read_until(b'\n', &mut bytes) {
+            Ok(0) => return None,
+            Ok(length) if length > MAX_ROW => return Some(Ok(bytes)),
+            Ok(_) => {}
+            Err(error) => return Some(Err(error)),
+        }
+        let line = bytes.strip_suffix(b"\n").unwrap_or(&bytes);
+        let parts = line.strip_suffix(b"\r").unwrap_or(line).split(|&byte| byte == b'\r');
+        pending = parts.map(<[u8]>::to_vec).collect::<Vec<_>>().into_iter();
+    };
+    let checked = std::iter::from_fn(next).zip(1..).map(|(bytes, number)| match bytes {
+        Ok(bytes) if bytes.len() > MAX_ROW => Err(too_long(number)),
+        Ok(bytes) => String::from_utf8(bytes).map(|text| (number, text)).map_err(|_| not_utf8(number)),
+        Err(error) => Err(format!("line {number}: {error}")),
+    });
+    checked.filter(|line| !line.as_ref().is_ok_and(|(_, text)| text.trim().is_empty()))
+}

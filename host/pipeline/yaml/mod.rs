@@ -1,0 +1,132 @@
+//! YAML as a tree that remembers where each node was written and what was typed.
+//!
+//! Overrides are applied to the tree before it is given types, and a scalar becomes a number only
+//! where one is expected. So `007` and `no` stay text, and any later check can point at a line.
+
+mod de;
+mod parse;
+
+use std::sync::Arc;
+
+pub use de::{Never, Shape};
+
+use super::{Place, Problem, Text};
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    value: Value,
+    pub place: Place,
+}
+
+#[derive(Debug, Clone)]
+enum Value {
+    /// `plain` if it was not quoted, so that it may be a number, a boolean or null.
+    Scalar {
+        text: String,
+        plain: bool,
+    },
+    List(Vec<Node>),
+    /// Keys are scalars, and distinct.
+    Map(Vec<(Node, Node)>),
+}
+
+impl Node {
+    pub fn parse(name: String, content: &str) -> Result<Self, Problem> {
+        parse::document(&Arc::new(Text { name, content: content.to_owned() }), 0)
+    }
+
+    /// Applies `KEY=VALUE`. The value is YAML if it opens with a bracket, brace or quote, and a
+    /// plain scalar otherwise, so a template needs no second layer of quotes. `null` removes the key.
+    pub fn set(&mut self, assignment: &str) -> Result<(), Problem> {
+        let text = Arc::new(Text { name: "--set".into(), content: assignment.to_owned() });
+        let place = |bytes| Place { text: text.clone(), bytes };
+        let (keys, written) = assignment.split_once('=').ok_or_else(|| {
+            Problem::new("expected KEY=VALUE")
+                .help("for example: --set model.weights=f32")
+                .at(&place(0..assignment.len()))
+        })?;
+        let is_template = ["{{", "{%", "{#"].iter().any(|opening| written.starts_with(opening));
+        let value = match written.starts_with(['[', '{', '"', '\'']) && !is_template {
+            true => parse::document(&text, keys.len() + 1)?,
+            false => Node::scalar(written, place(keys.len() + 1..assignment.len())),
+        };
+        let mut start = 0;
+        let keys = keys.split('.').map(|key| {
+            start += key.len() + 1;
+            Node::scalar(key, place(start - key.len() - 1..start - 1))
+        });
+        match keys.collect::<Vec<_>>() {
+            keys if keys.len() > parse::MAX_DEPTH => {
+                Err(Problem::new("the key is nested too deeply").at(&keys[0].place))
+            }
+            keys => self.assign(&keys, value),
+        }
+    }
+
+    /// The place of the node at `path`, or of the nearest one above it.
+    pub fn place_of(&self, path: &[&str]) -> &Place {
+        let Some((first, rest)) = path.split_first() else { return &self.place };
+        match &self.value {
+            Value::Map(entries) => match entries.iter().find(|(key, _)| key.text() == Some(first)) {
+                // A block's own place is that of its first entry, which would mislead.
+                Some((key, value)) if value.text().is_none() && *value.place_of(rest) == value.place => &key.place,
+                Some((_, value)) => value.place_of(rest),
+                None => &self.place,
+            },
+            Value::List(items) => first
+                .parse()
+                .ok()
+                .and_then(|index: usize| items.get(index))
+                .map_or(&self.place, |item| item.place_of(rest)),
+            Value::Scalar { .. } => &self.place,
+        }
+    }
+
+    fn scalar(text: &str, place: Place) -> Self {
+        Self { value: Value::Scalar { text: text.to_owned(), plain: true }, place }
+    }
+
+    fn text(&self) -> Option<&str> {
+        match &self.value {
+            Value::Scalar { text, .. } => Some(text),
+            _ => None,
+        }
+    }
+
+    fn plain(&self) -> Option<&str> {
+        self.text().filter(|_| matches!(self.value, Value::Scalar { plain: true, .. }))
+    }
+
+    fn is_null(&self) -> bool {
+        matches!(self.plain(), Some("" | "~" | "null" | "Null" | "NULL"))
+    }
+
+    fn assign(&mut self, keys: &[Node], value: Node) -> Result<(), Problem> {
+        let Some((key, rest)) = keys.split_first() else {
+            *self = value;
+            return Ok(());
+        };
+        if let Value::Scalar { .. } = self.value {
+            *self = Self { value: Value::Map(Vec::new()), place: key.place.clone() };
+        }
+        let child = match &mut self.value {
+            Value::Map(entries) if rest.is_empty() && value.is_null() => {
+                entries.retain(|(name, _)| name.text() != key.text());
+                return Ok(());
+            }
+            Value::Map(entries) => {
+                let index = entries.iter().position(|(name, _)| name.text() == key.text()).unwrap_or(entries.len());
+                entries.extend((index == entries.len()).then(|| (key.clone(), Self::scalar("", key.place.clone()))));
+                entries[index].0 = key.clone();
+                Some(&mut entries[index].1)
+            }
+            Value::List(items) => {
+                key.text().and_then(|index| index.parse().ok()).and_then(|index: usize| items.get_mut(index))
+            }
+            Value::Scalar { .. } => None,
+        };
+        child
+            .ok_or_else(|| Problem::new("expected the 0-based index of an item of the list").at(&key.place))?
+            .assign(rest, value)
+    }
+}
