@@ -1,0 +1,94 @@
+//! `tapline inspect`.
+
+use std::path::Path;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+use tapline::engine::{Point, Site};
+use tapline::llama::{Graph, Memory, ModelOptions};
+use tapline::models::{Source, Weights};
+use tapline::pipeline::ModelChoice;
+use tapline::run::Loaded;
+
+use crate::progress;
+use crate::report::{self, Failure};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A GGUF file, a checkpoint folder, hf:ORG/REPO or hf:ORG/REPO/FILE.gguf
+    model: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// A point or a tensor, over the layers that have it at one width.
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    width: usize,
+    layers: Vec<usize>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<(), Failure> {
+    let source = Source::parse(&arguments.model, Path::new(""))?;
+    let choice = ModelChoice { source, weights: Weights::default(), options: ModelOptions::default() };
+    let Loaded { model, info, .. } = Loaded::new(&choice, &progress::model())?;
+    let graph = model.graph()?;
+    let points = entries(point_sites(graph, model.layers()), |site| site.label.point.map(|point| point.to_string()));
+    let tensors = entries(Site::tensors(graph), Site::pattern);
+    if arguments.json {
+        let all = serde_json::json!({"model": info, "device": model.device(), "points": points, "tensors": tensors});
+        return report::result(&format!("{all:#}"));
+    }
+
+    let memory = match graph.memory() {
+        Memory::Plain => "K/V cache: prompts are packed and share prefixes",
+        Memory::Sliding => "sliding-window cache: prompts are packed",
+        Memory::Stateful => "recurrent or hybrid: prompts are decoded one at a time",
+        Memory::Bidirectional => "none, attention is bidirectional: prompts are decoded one at a time",
+    };
+    let facts = [
+        ("file", model.path().display().to_string()),
+        ("model", format!("{}, {} parameters", info.description, indicatif::HumanCount(model.parameters()))),
+        ("architecture", info.architecture),
+        ("layers", info.layers.to_string()),
+        ("width", info.width.to_string()),
+        ("vocabulary", info.vocab.to_string()),
+        ("context", info.context.to_string()),
+        ("memory", memory.to_owned()),
+        ("device", model.device()),
+    ];
+    let facts: Vec<_> = facts.iter().map(|(name, value)| format!("{name:14}{value}")).collect();
+    report::result(&[facts.join("\n"), table("point", &points), table("tensor", &tensors)].join("\n\n"))
+}
+
+fn point_sites(graph: &Graph, layers: usize) -> impl Iterator<Item = Site> {
+    Point::ALL.into_iter().flat_map(move |point| {
+        (0..if point.has_layers() { layers } else { 1 }).filter_map(move |layer| Site::point(graph, point, layer).ok())
+    })
+}
+
+fn entries(sites: impl Iterator<Item = Site>, name: impl Fn(&Site) -> Option<String>) -> Vec<Entry> {
+    let mut grouped: IndexMap<_, Vec<_>> = IndexMap::new();
+    for site in sites {
+        grouped.entry((name(&site).unwrap_or_default(), site.width())).or_default().extend(site.label.layer);
+    }
+    grouped.into_iter().map(|((name, width), layers)| Entry { name, width, layers }).collect()
+}
+
+fn table(title: &str, entries: &[Entry]) -> String {
+    let column = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0).max(12);
+    let row = |Entry { name, width, layers }: &Entry| {
+        let runs = layers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        format!("{name:column$}  {width:>6}  {}", runs.collect::<Vec<_>>().join(", ")).trim_end().to_owned()
+    };
+    [format!("{title:column$}   width  layers")]
+        .into_iter()
+        .chain(entries.iter().map(row))
+        .collect::<Vec<_>>()
+        .join("\n")
+}

@@ -1,0 +1,72 @@
+//! Printing results and errors. Neither panics on a closed pipe, as `println!` does.
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource};
+use tapline::pipeline::Problem;
+use tapline::run::Error;
+
+/// Why a command did not succeed.
+pub struct Failure {
+    text: String,
+    is_usage: bool,
+}
+
+impl Failure {
+    pub fn new(message: impl std::fmt::Display, is_usage: bool) -> Self {
+        Self { text: format!("error: {message}"), is_usage }
+    }
+
+    /// Prints it, and returns the exit status: 2 if the call or the pipeline is wrong, or else 1.
+    pub fn report(self) -> ExitCode {
+        note(self.text.trim_end());
+        ExitCode::from(if self.is_usage { 2 } else { 1 })
+    }
+}
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        match error.into() {
+            Error::Pipeline(problem) => Self::new(render(&problem), true),
+            error => Self::new(&error, error.is_usage()),
+        }
+    }
+}
+
+/// The message, and under it the line at fault with a mark.
+fn render(problem: &Problem) -> String {
+    let mut text = problem.message.clone();
+    if let Some(place) = &problem.place {
+        let diagnostic = MietteDiagnostic::new("").with_label(LabeledSpan::underline(place.bytes.clone()));
+        let source = NamedSource::new(&place.text.name, place.text.content.clone());
+        let report = miette::Report::new(diagnostic).with_source_code(source);
+        let theme = if io::stderr().is_terminal() { GraphicalTheme::default() } else { GraphicalTheme::none() };
+        let mut excerpt = String::new();
+        if GraphicalReportHandler::new_themed(theme)
+            .with_context_lines(1)
+            .render_report(&mut excerpt, report.as_ref())
+            .is_ok()
+        {
+            // The first line is for the message, which is printed unwrapped instead.
+            excerpt.lines().skip(1).for_each(|line| text += &format!("\n{}", line.trim_end()));
+        }
+    }
+    problem.help.iter().for_each(|help| text += &format!("\nhelp: {help}"));
+    text
+}
+
+/// A line on standard error.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A line on standard output. A reader that has gone away is no failure.
+pub fn result(text: &str) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot print the result: {error}"), false))
+        }
+        _ => Ok(()),
+    }
+}

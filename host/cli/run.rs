@@ -1,0 +1,55 @@
+//! `tapline run`.
+
+use std::path::PathBuf;
+
+use tapline::output::Manifest;
+use tapline::pipeline::Pipeline;
+use tapline::run::{Loaded, Run};
+
+use crate::progress;
+use crate::report::{self, Failure};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The pipeline's YAML file
+    pipeline: PathBuf,
+    /// The run folder, which must not exist [default: `output.dir`, or a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Override a key of the pipeline, as in --set capture.resid.layers=[3,7]
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<(), Failure> {
+    let pipeline = Pipeline::load(&arguments.pipeline, &arguments.set)?;
+    let run = Run::new(&pipeline, arguments.out.as_deref())?;
+    let loaded = Loaded::new(pipeline.model(), &progress::model())?;
+    let bar = progress::prompts(run.prompts());
+    let finished = run.execute(&loaded, move |done| bar.set_position(done))?;
+    report::note(&summary(&finished.manifest));
+    report::result(&finished.dir.to_string_lossy())
+}
+
+fn summary(manifest: &Manifest) -> String {
+    let Manifest { counts, timings, fast_paths: paths, device, .. } = manifest;
+    let used = [(paths.early_exit, "early exit"), (paths.packing, "packing"), (paths.prefix_tree, "prefix tree")];
+    let used: Vec<_> = used.into_iter().filter_map(|(used, name)| used.then_some(name)).collect();
+    let mut lines = vec![format!(
+        "{} prompt{} in {:.2} s ({:.1} a second) on {device}, {}",
+        counts.prompts,
+        if counts.prompts == 1 { "" } else { "s" },
+        timings.run,
+        counts.prompts as f64 / timings.run,
+        if used.is_empty() { "with no shortcut".to_owned() } else { format!("with {}", used.join(", ")) },
+    )];
+    for capture in manifest.captures.values() {
+        let [frames, rows, width] = capture.shape;
+        lines
+            .extend(capture.file.iter().map(|file| format!("  {file}  ({frames}, {rows}, {width}) {}", capture.dtype)));
+    }
+    if counts.failed > 0 {
+        lines.push(format!("  {} failed and gave no frames; see `error` in results.jsonl", counts.failed));
+    }
+    lines.join("\n")
+}

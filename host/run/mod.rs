@@ -1,0 +1,167 @@
+//! Wires a pipeline to its model, the engine and a run folder.
+
+mod loaded;
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+pub use loaded::Loaded;
+
+use crate::engine::{Engine, Job, JobError, Parts, Totals};
+use crate::output::{self, Counts, Manifest, RunFolder, Timings, Versions, Writer};
+use crate::pipeline::{Input, Pipeline, Problem, Resolved};
+use crate::{llama, models};
+
+/// Why a run did not finish.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // Each message says what its variant and fields are.
+pub enum Error {
+    #[error(transparent)]
+    Pipeline(#[from] Problem),
+    #[error(transparent)]
+    Models(#[from] models::Error),
+    #[error(transparent)]
+    Llama(#[from] llama::Error),
+    #[error(transparent)]
+    Output(#[from] output::Error),
+    #[error(transparent)]
+    Job(#[from] JobError),
+    #[error("{cause}\nThe {prompts} prompts that were finished are in {}", kept.display())]
+    Partial { cause: Box<Error>, prompts: u64, kept: PathBuf },
+}
+
+impl Error {
+    /// Whether the call or the pipeline is wrong, as opposed to the run having failed.
+    pub fn is_usage(&self) -> bool {
+        matches!(
+            self,
+            Self::Pipeline(_)
+                | Self::Output(output::Error::Exists(_) | output::Error::BadName(_))
+                | Self::Models(models::Error::Source(_) | models::Error::Unsupported { .. })
+                | Self::Llama(llama::Error::NoGpu)
+        )
+    }
+}
+
+/// A finished run.
+#[derive(Debug)]
+pub struct Report {
+    /// Its folder.
+    pub dir: PathBuf,
+    /// Its manifest.
+    pub manifest: Manifest,
+}
+
+/// A run whose rows have been read through and whose folder's name is free. Nothing is written yet.
+pub struct Run<'a> {
+    pipeline: &'a Pipeline,
+    input: Input,
+    prompts: u64,
+    dir: Option<PathBuf>,
+}
+
+impl<'a> Run<'a> {
+    /// Checks all that needs no model. `out` overrides the pipeline's `output.dir`.
+    pub fn new(pipeline: &'a Pipeline, out: Option<&Path>) -> Result<Self, Error> {
+        let dir = out.map(Path::to_owned).or_else(|| pipeline.output_dir());
+        dir.as_deref().map_or(Ok(()), RunFolder::check)?;
+        let input = pipeline.input()?;
+        match input.count()? {
+            0 => Err(pipeline
+                .problem(&["prompts"], "there are no prompts; give `items`, or a `file` that has rows")
+                .into()),
+            prompts => Ok(Self { pipeline, input, prompts, dir }),
+        }
+    }
+
+    /// The number of prompts.
+    pub fn prompts(&self) -> u64 {
+        self.prompts
+    }
+
+    /// Runs every prompt. `progress` is told how many are over.
+    ///
+    /// If the run fails, the prompts that were written stay in `DIR.partial`, with a manifest.
+    pub fn execute(self, loaded: &Loaded, progress: impl FnMut(u64)) -> Result<Report, Error> {
+        let resolved = self.pipeline.resolve(&loaded.model)?;
+        let mut engine = Engine::new(&loaded.model, resolved.session.clone())?;
+        let (started, clock) = (jiff::Timestamp::now(), Instant::now());
+        let folder = match &self.dir {
+            Some(dir) => RunFolder::create(dir)?,
+            None => RunFolder::create_in(
+                Path::new("runs"),
+                &format!("{}-{}", self.pipeline.name(), started.strftime("%Y%m%d-%H%M%S")),
+            )?,
+        };
+        let mut job = match parts(&resolved, folder.path()) {
+            Ok(parts) => Job::new(resolved.plan.clone(), &loaded.model, engine.context(), parts),
+            Err(error) => return folder.discard().map_err(Error::from).and(Err(error)),
+        };
+
+        let ran = job.run(&mut engine, self.input.records().map(|record| record.map_err(Error::from)), progress);
+        let failure = ran.and(job.close().map_err(Error::from)).err();
+
+        let timings = Timings { load: loaded.seconds, run: clock.elapsed().as_secs_f64() };
+        let mut manifest = manifest(resolved, loaded, &engine, job.totals(), started, timings);
+        manifest.error = failure.as_ref().map(Error::to_string);
+        conclude(folder, manifest, failure)
+    }
+}
+
+fn parts(resolved: &Resolved, folder: &Path) -> Result<Parts, Error> {
+    // Beside the output, because the system's temporary folder is often small or in memory.
+    let spill =
+        tempfile::tempfile_in(folder).map_err(|cause| output::Error::Write { path: folder.to_owned(), cause })?;
+    Ok(Parts {
+        sinks: vec![Box::new(Writer::create(folder, resolved.captures.values())?)],
+        spill: Some(Box::new(spill)),
+    })
+}
+
+fn manifest(
+    resolved: Resolved,
+    loaded: &Loaded,
+    engine: &Engine,
+    totals: &Totals,
+    started: jiff::Timestamp,
+    timings: Timings,
+) -> Manifest {
+    let (stats, mut captures) = (engine.stats(), resolved.captures);
+    captures.values_mut().zip(&totals.frames).for_each(|(capture, &frames)| capture.shape[0] = frames);
+    Manifest {
+        format: Manifest::FORMAT,
+        error: None,
+        started: format!("{started:.0}"),
+        pipeline: resolved.record,
+        model: loaded.info.clone(),
+        captures,
+        versions: Versions::default(),
+        device: loaded.model.device(),
+        session: stats.session.clone(),
+        fast_paths: stats.fast_paths,
+        counts: Counts {
+            prompts: totals.prompts,
+            failed: totals.failed,
+            usage: totals.usage,
+            decoded_tokens: stats.tokens,
+            steps: stats.steps,
+        },
+        timings,
+    }
+}
+
+/// Renames a whole run, keeps what a failed one finished, and removes one that finished nothing.
+fn conclude(folder: RunFolder, manifest: Manifest, failure: Option<Error>) -> Result<Report, Error> {
+    let (prompts, kept) = (manifest.counts.prompts, folder.path().to_owned());
+    let written = folder.write_manifest(&manifest).map_err(Error::from);
+    let cause = match failure.map_or(written, Err) {
+        Err(cause) if prompts == 0 => return folder.discard().map_err(Error::from).and(Err(cause)),
+        Err(cause) => cause,
+        Ok(()) => match folder.finish() {
+            Ok(dir) => return Ok(Report { dir, manifest }),
+            Err(cause) => cause.into(),
+        },
+    };
+    Err(Error::Partial { cause: Box::new(cause), prompts, kept })
+}
