@@ -1,0 +1,79 @@
+//! Architectures other than Llama and GPT-2, on random weights.
+
+use ndarray::s;
+use serde_json::{Value as Json, json};
+
+use crate::support::tiny::Tiny;
+use crate::support::*;
+
+const PIPELINE: &str = "
+model: {source: tiny.gguf}
+session: {sequences: 4, batch: 48, ubatch: 16}
+capture: {x: {layers: [0, 1], tokens: {positions: [-4, -1]}}}
+";
+
+/// Holds the default path to the plain one, and returns the fast paths that it took.
+fn fast_equals_plain(work: &Work, capture: &str) -> Json {
+    let prompts =
+        id_prompts(&Vec::from_iter((0..24).map(|seed| [ids(seed % 2, 20), ids(seed, 4 + seed % 3)].concat())));
+    let [fast, plain] =
+        ["session.fast=true", "session.fast=false"].map(|path| work.run(PIPELINE, &[&prompts, capture, path]));
+    assert_equal(fast.array("x").view(), plain.array("x").view());
+    assert_different(fast.array("x").slice(s![1.., .., ..]), plain.array("x").slice(s![..-1, .., ..]));
+    fast.manifest()["fast_paths"].clone()
+}
+
+fn work_with(architecture: &'static str) -> Work {
+    let work = Work::new();
+    Tiny::new(architecture).write(&work.path("tiny.gguf"));
+    work
+}
+
+fn points(work: &Work) -> Json {
+    let listing: Json = serde_json::from_str(&work.tapline(&["inspect", "tiny.gguf", "--json"]).stdout).unwrap();
+    listing["points"].as_array().unwrap().iter().map(|point| point["name"].clone()).collect()
+}
+
+#[test]
+fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
+    for (architecture, prefix_tree) in [("qwen3", true), ("command-r", true), ("gemma3", false), ("mamba", false)] {
+        let work = work_with(architecture);
+        let paths = fast_equals_plain(&work, "capture.x.layers=[0, 1]");
+        assert_eq!(paths, json!({"early_exit": true, "packing": true, "prefix_tree": prefix_tree}), "{architecture}");
+        fast_equals_plain(&work, "capture.x.layers=all");
+    }
+}
+
+#[test]
+fn the_branches_add_up_to_the_residual() {
+    for architecture in ["llama", "qwen3", "gemma3"] {
+        let points = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"];
+        let captures = points.map(|point| format!("{point}: {{point: {point}, layers: all, tokens: prompt}}"));
+        let sets = [&format!("capture={{{}}}", captures.join(", ")), "prompts.items=[a prompt longer than the window]"];
+        let run = work_with(architecture).run(PIPELINE, &sets);
+        let [pre, attention, mid, mlp, post] = points.map(|point| run.array(point));
+        assert_eq!((&pre + &attention, &mid + &mlp), (mid, post), "{architecture}");
+    }
+}
+
+#[test]
+fn blocks_without_two_branches_in_a_row_have_no_inner_points() {
+    for architecture in ["command-r", "mamba"] {
+        let work = work_with(architecture);
+        assert_eq!(points(&work), json!(["embed", "resid_pre", "resid_post", "final_norm"]), "{architecture}");
+        let message = work.refused(2, PIPELINE, &["prompts.items=[text]", "capture.x.point=resid_mid"]);
+        assert_mentions(&message, &["has no resid_mid at layer 0", "`resid_post`"]);
+    }
+}
+
+#[test]
+fn a_bidirectional_model_sees_each_prompt_whole() {
+    let work = work_with("bert");
+    let paths =
+        fast_equals_plain(&work, "capture.x={tensor: 'ffn_out-{layer}', layers: all, tokens: {positions: [-4, -1]}}");
+    assert_eq!(paths, json!({"early_exit": false, "packing": false, "prefix_tree": false}));
+    let first = work
+        .run(PIPELINE, &["capture.x={tensor: ffn_out-1, tokens: first}", "prompts.items=[same start, same end]"])
+        .array("x");
+    assert_different(first.slice(s![..1, .., ..]), first.slice(s![1.., .., ..]));
+}

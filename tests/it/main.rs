@@ -1,0 +1,13 @@
+//! The one integration test binary, so that llama.cpp is linked once.
+
+mod bare_graph;
+mod capture;
+mod families;
+mod hub;
+mod import;
+mod library;
+mod mistakes;
+mod prompt_files;
+mod reference;
+mod run_folder;
+mod support;

@@ -1,0 +1,162 @@
+"""Writes the values that the tests hold tapline to, using Transformers in f32.
+
+    pip install torch transformers numpy
+    python tests/reference/make_reference.py
+
+Hidden states are stored as f16, which adds a relative error of about 2e-4 to a row.
+"""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+HERE = Path(__file__).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+PROMPTS = ["Zoë's café, São Paulo", "I ❤️ 🦙!", "def f(x):\n\treturn x**2"]
+
+# Only tokenised.
+TEXTS = [
+    "  two spaces,\ttabs\r\nand  \n\n breaks \n",
+    "In 2024, 3.14159 × 1,000,000 = 3141590",
+    "東京は日本の首都です。Привет, мир! مرحبا",
+    "I'm sure they'LL say it's John's",
+    "<|endoftext|>control<|im_start|> tokens <|im_end|>",
+    "👩‍👩‍👧 e\u0301 \u00a0 x\u2003y",
+    "if (a != b) { return a->b[0] >>= 2; } // done",
+]
+
+
+def load(name: str | Path) -> tuple[Any, Any]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def points(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
+    """Each point as (tokens, layers, width)."""
+    body = model.base_model
+    is_gpt2 = hasattr(body, "h")
+    seen: dict[str, list[torch.Tensor]] = {}
+
+    def keep(point: str, is_input: bool) -> Callable[[Any, Any, Any], None]:
+        def hook(_module: Any, inputs: Any, output: Any) -> None:
+            value = inputs if is_input else output
+            value = value[0] if isinstance(value, tuple) else value
+            seen.setdefault(point, []).append(value[0].clone())
+
+        return hook
+
+    hooks = []
+    for block in body.h if is_gpt2 else body.layers:
+        attention = block.attn if is_gpt2 else block.self_attn
+        second_norm = block.ln_2 if is_gpt2 else block.post_attention_layernorm
+        hooks += [
+            attention.register_forward_hook(keep("attn_out", False)),
+            second_norm.register_forward_hook(keep("resid_mid", True)),
+            block.mlp.register_forward_hook(keep("mlp_out", False)),
+            block.register_forward_hook(keep("resid_post", False)),
+        ]
+    with torch.no_grad():
+        states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    for hook in hooks:
+        hook.remove()
+    seen |= {"embed": [states[0][0]], "final_norm": [states[-1][0]]}
+    return {point: torch.stack(layers, dim=1) for point, layers in seen.items()}
+
+
+def write_states(name: str, source: str | Path) -> None:
+    """`resid_post` at every layer, and the other points at layer 1 and the last."""
+    model, tokenizer = load(source)
+    rows = []
+    for prompt in PROMPTS:
+        found = points(model, tokenizer(prompt).input_ids)
+        inner = [found[point][:, [1, -1]] for point in ("attn_out", "resid_mid", "mlp_out")]
+        rows.append(torch.cat([found["resid_post"], found["embed"], found["final_norm"], *inner], dim=1))
+    states = torch.cat(rows).half().numpy()
+    assert np.isfinite(states).all()
+    np.save(HERE / f"{name}.npy", states)
+    ids = {
+        key: [{"text": text, "ids": tokenizer(text).input_ids} for text in texts]
+        for key, texts in (("prompts", PROMPTS), ("texts", TEXTS))
+    }
+    write_json(f"{name}.json", ids)
+
+
+def write_json(name: str, value: dict[str, Any]) -> None:
+    value = {"transformers": transformers.__version__, **value}
+    (HERE / name).write_text(json.dumps(value, ensure_ascii=False) + "\n")
+
+
+def write_tiny_llama3() -> Path:
+    """A random checkpoint with all that SmolLM2 lacks: shards, Llama 3's RoPE scaling and
+    pre-tokenizer, a BOS token, biases, its own head size, an untied head and spare embeddings."""
+    folder = HERE / "tiny-llama3"
+    shutil.rmtree(folder, ignore_errors=True)
+    split = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    pre = tokenizers.pre_tokenizers
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True))
+    bpe.pre_tokenizer = pre.Sequence(
+        [pre.Split(tokenizers.Regex(split), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    bpe.decoder = tokenizers.decoders.ByteLevel()
+    specials = ["<|begin|>", "<|end|>"]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=380, special_tokens=specials, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False
+    )
+    bpe.train_from_iterator(PROMPTS + TEXTS, trainer)
+    bpe.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|begin|> $A", special_tokens=[("<|begin|>", 0)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token=specials[0], eos_token=specials[1]
+    ).save_pretrained(folder)
+
+    config = transformers.LlamaConfig(
+        vocab_size=384,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=2048,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=False,
+        bos_token_id=0,
+        eos_token_id=1,
+        rope_parameters={
+            "rope_type": "llama3",
+            "rope_theta": 100.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    for name, weights in model.named_parameters():
+        torch.nn.init.normal_(weights, mean=1.0 if "norm" in name else 0.0, std=0.15)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="70KB")
+    return folder
+
+
+def main() -> None:
+    write_states("smollm2", SMOL)
+    write_states("gpt2", "openai-community/gpt2")
+    write_states("tiny-llama3", write_tiny_llama3())
+
+
+if __name__ == "__main__":
+    main()
