@@ -1,0 +1,38 @@
+# Sourced by the other scripts.
+
+# Tools that the scripts fetch live here, outside the checkout.
+tools="${XDG_CACHE_HOME:-$HOME/.cache}/tapline-tools"
+
+has() { command -v "$1" >/dev/null 2>&1; }
+
+# install_packages "APT PACKAGES" "BREW PACKAGES"
+install_packages() {
+    if has apt-get; then
+        sudo=
+        [ "$(id -u)" = 0 ] || sudo=sudo
+        echo "Installing with apt: $1" >&2
+        $sudo apt-get update -qq
+        # shellcheck disable=SC2086
+        $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $1 >&2
+    elif has brew; then
+        echo "Installing with Homebrew: $2" >&2
+        # shellcheck disable=SC2086
+        brew install $2 >&2
+    else
+        echo "Neither apt nor Homebrew is here. Install your system's equivalent of: $1" >&2
+        exit 1
+    fi
+}
+
+# Puts the project's Python tools, at the versions in requirements.txt, on PATH.
+use_python_tools() {
+    requirements="$(dirname "$0")/requirements.txt"
+    if ! cmp -s "$requirements" "$tools/python/requirements.txt"; then
+        python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv python
+        echo "Installing Python tools into $tools/python" >&2
+        python3 -m venv --clear "$tools/python"
+        "$tools/python/bin/pip" install --quiet -r "$requirements"
+        cp "$requirements" "$tools/python/requirements.txt"
+    fi
+    PATH="$tools/python/bin:$PATH"
+}
