@@ -39,6 +39,12 @@ pub enum Error {
     Tap(TapError),
     #[error("the tap panicked: {0}")]
     TapPanicked(String),
+    #[error("stage {index} of the sampler: {problem}")]
+    Stage { index: usize, problem: String },
+    #[error("the JSON schema cannot be used: {0}")]
+    Schema(String),
+    #[error("cannot sample: {0}")]
+    Sampling(String),
     #[error("cannot write GGUF: {0}")]
     Gguf(String),
 }

@@ -121,6 +121,12 @@ impl Model {
         formatted(|buffer, size| unsafe { sys::llama_model_meta_val_str(self.as_raw(), key.as_ptr(), buffer, size) })
     }
 
+    /// The text of the model's chat template. A few models have a second one for use with tools.
+    pub fn chat_template(&self, with_tools: bool) -> Option<String> {
+        let for_tools = self.metadata("tokenizer.chat_template.tool_use").filter(|_| with_tools);
+        for_tools.or_else(|| self.metadata("tokenizer.chat_template"))
+    }
+
     /// Architecture, size class and weight type in a few words.
     pub fn description(&self) -> String {
         // SAFETY: the call writes at most `size` bytes, as `snprintf` does.

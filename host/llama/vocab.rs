@@ -31,7 +31,9 @@ pub(super) struct Vocab {
     /// Empty, like `attributes`, when the model has no tokenizer.
     pieces: Vec<Box<[u8]>>,
     attributes: Vec<sys::llama_token_attr>,
-    ends: Vec<Token>,
+    pub ends: Vec<Token>,
+    /// Tokens that the model's makers say must never be sampled.
+    pub suppressed: Vec<Token>,
     affixes: OnceLock<(Vec<Token>, Vec<Token>)>,
 }
 
@@ -45,7 +47,8 @@ impl Vocab {
     /// `model` is loaded and outlives the result.
     pub(super) unsafe fn of(model: *const sys::llama_model) -> Result<Self, Error> {
         // SAFETY: a model always has a vocabulary object. Per-token getters are called only
-        // if it has a tokenizer, and only with ids below its size.
+        // if it has a tokenizer, and only with ids below its size. The list of suppressed
+        // tokens is as long as its count.
         unsafe {
             let raw = sys::llama_model_get_vocab(model);
             let size = sys::llama_vocab_n_tokens(raw).max(0);
@@ -58,7 +61,11 @@ impl Vocab {
                     needed => buffer.resize(needed.unsigned_abs() as usize, 0),
                 }
             };
+            let mut count = 0;
+            let suppressed = sys::llama_vocab_get_suppress_tokens(raw, &mut count);
+            let suppressed = (0..count as usize).map(|index| *suppressed.add(index));
             Ok(Self {
+                suppressed: suppressed.filter(|token| (0..size).contains(token)).collect(),
                 raw: NonNull::new_unchecked(raw.cast_mut()),
                 size: size as usize,
                 pieces: (0..known).map(&mut piece).collect::<Result<_, _>>()?,
@@ -109,6 +116,22 @@ impl Model {
         }
     }
 
+    /// Tokenises text that continues other text, without the space that SentencePiece would put
+    /// before it.
+    pub fn tokenize_fragment(&self, text: &str, special: Special) -> Result<Vec<Token>, Error> {
+        let spells =
+            |tokens: &[Token]| tokens.iter().flat_map(|&it| self.piece(it).unwrap_or_default()).eq(text.as_bytes());
+        let alone = self.tokenize(text, special)?;
+        if spells(&alone) {
+            return Ok(alone);
+        }
+        let after_line = self.tokenize(&format!("\n{text}"), special)?;
+        Ok((0..after_line.len())
+            .map(|start| &after_line[start..])
+            .find(|tokens| spells(tokens))
+            .map_or(alone, Vec::from))
+    }
+
     /// The tokens that [`Special::add`] puts before and after a text.
     pub fn affixes(&self) -> Result<(&[Token], &[Token]), Error> {
         let (before, after) = match self.vocab().affixes.get() {
@@ -151,6 +174,32 @@ impl Model {
     /// Whether `token` is a control token, such as BOS or a chat marker.
     pub fn is_control(&self, token: Token) -> bool {
         self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_CONTROL)
+    }
+
+    /// The beginning-of-sequence token, whether or not the tokenizer adds it.
+    pub fn bos(&self) -> Option<Token> {
+        // SAFETY: a getter on a live vocabulary.
+        Some(unsafe { sys::llama_vocab_bos(self.raw_vocab()) }).filter(|&token| token >= 0)
+    }
+
+    /// The end-of-sequence token.
+    pub fn eos(&self) -> Option<Token> {
+        // SAFETY: a getter on a live vocabulary.
+        Some(unsafe { sys::llama_vocab_eos(self.raw_vocab()) }).filter(|&token| token >= 0)
+    }
+
+    /// The tokens that are read from text only with [`Special::parse`].
+    pub(crate) fn parsed_tokens(&self) -> impl Iterator<Item = Token> {
+        let mask = sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN;
+        (0..self.vocab_size() as Token).filter(move |&token| self.has_attribute(token, mask))
+    }
+
+    /// Whether a special token swallows the white space before it, and that after it.
+    pub(crate) fn strips_space(&self, token: Token) -> (bool, bool) {
+        (
+            self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_LSTRIP),
+            self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_RSTRIP),
+        )
     }
 
     /// The raw vocabulary, valid while any clone of `self` lives.

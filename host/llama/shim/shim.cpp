@@ -1,11 +1,14 @@
 #include "shim.h"
 
+#include "json-schema-to-grammar.h"
 #include "llama-context.h"
 #include "llama-ext.h"
+#include "llama-grammar.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache.h"
 
 #include <cstdio>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
@@ -45,6 +48,22 @@ Result guarded(Result failure, Call call) noexcept {
     const Result result = caught(failure, call);
     asserts_throw = false;
     return result;
+}
+
+// llama.cpp prints a grammar's syntax error to stderr and reports only that there was one. This throws it.
+void check_grammar(const llama_vocab * vocab, const char * gbnf) {
+    while (*gbnf != '\0' && std::strchr(" \t\r\n#", *gbnf) != nullptr) {
+        gbnf += *gbnf == '#' ? std::strcspn(gbnf, "\r\n") : 1;
+    }
+    llama_grammar_parser parser(vocab);
+    while (*gbnf != '\0') {
+        gbnf = parser.parse_rule(gbnf);
+    }
+    for (const auto & [name, id] : parser.symbol_ids) {
+        if (id >= parser.rules.size() || parser.rules[id].empty()) {
+            throw std::runtime_error("the rule `" + name + "` is not defined");
+        }
+    }
 }
 
 } // namespace
@@ -103,5 +122,42 @@ int32_t tl_decode(llama_context * context, llama_batch batch) {
     return caught<int32_t>(TL_THREW, [&] {
         const bool encoder = llama_model_has_encoder(llama_get_model(context));
         return encoder ? llama_encode(context, batch) : llama_decode(context, batch);
+    });
+}
+
+llama_sampler * tl_sampler_dry(const llama_vocab * vocab, float multiplier, float base,
+                               int32_t allowed_length, int32_t last_n, const char ** breakers, size_t count) {
+    return guarded<llama_sampler *>(nullptr, [&] {
+        return llama_sampler_init_dry(vocab, multiplier, base, allowed_length, last_n, breakers, count);
+    });
+}
+
+llama_sampler * tl_sampler_grammar(const llama_vocab * vocab, const char * gbnf, const char * root,
+                                   const char * trigger) {
+    return guarded<llama_sampler *>(nullptr, [&] {
+        check_grammar(vocab, gbnf);
+        return trigger == nullptr
+            ? llama_sampler_init_grammar(vocab, gbnf, root)
+            : llama_sampler_init_grammar_lazy_patterns(vocab, gbnf, root, &trigger, 1, nullptr, 0);
+    });
+}
+
+llama_sampler * tl_sampler_clone(const llama_sampler * sampler) {
+    return guarded<llama_sampler *>(nullptr, [&] { return llama_sampler_clone(sampler); });
+}
+
+bool tl_sampler_apply(llama_sampler * sampler, llama_token_data_array * candidates) {
+    return guarded(false, [&] { return llama_sampler_apply(sampler, candidates), true; });
+}
+
+bool tl_sampler_accept(llama_sampler * sampler, llama_token token) {
+    return guarded(false, [&] { return llama_sampler_accept(sampler, token), true; });
+}
+
+const char * tl_json_schema_to_grammar(const char * schema) {
+    thread_local std::string grammar;
+    return guarded<const char *>(nullptr, [&] {
+        grammar = json_schema_to_grammar(common_json::parse(schema), true);
+        return grammar.c_str();
     });
 }

@@ -44,6 +44,22 @@ int32_t tl_context_splits(const struct llama_context * context);
 // Runs the encoder of a model that has one, and the decoder otherwise.
 int32_t tl_decode(struct llama_context * context, struct llama_batch batch);
 
+struct llama_sampler * tl_sampler_dry(const struct llama_vocab * vocab, float multiplier, float base,
+                                      int32_t allowed_length, int32_t last_n, const char ** breakers, size_t count);
+
+// Lazy if `trigger`, a pattern, is not null.
+struct llama_sampler * tl_sampler_grammar(const struct llama_vocab * vocab, const char * gbnf, const char * root,
+                                          const char * trigger);
+
+struct llama_sampler * tl_sampler_clone(const struct llama_sampler * sampler);
+
+bool tl_sampler_apply(struct llama_sampler * sampler, llama_token_data_array * candidates);
+
+bool tl_sampler_accept(struct llama_sampler * sampler, llama_token token);
+
+// The result is valid until the thread's next call of this function.
+const char * tl_json_schema_to_grammar(const char * schema);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,0 +1,142 @@
+//! Choosing tokens with llama.cpp's samplers.
+
+mod grammar;
+mod raw;
+mod stage;
+
+use std::sync::Arc;
+
+pub use grammar::Grammar;
+pub use stage::Stage;
+
+use self::grammar::Constraint;
+use self::raw::{Candidates, Raw};
+use super::{Error, Model, Token};
+
+/// Checked sampler stages for one model, from which each sequence gets its own [`Sampler`].
+///
+/// Stages apply in order, but a grammar applies first wherever it stands. Unless a stage picks
+/// the token (greedy, Mirostat), one is drawn from the distribution that the stages leave.
+#[derive(Clone)]
+pub struct Chain(Arc<Prepared>);
+
+struct Prepared {
+    /// Each stage that is not a grammar, with the sampler to copy unless it needs a seed.
+    stages: Vec<(Stage, Option<Raw>)>,
+    grammars: Vec<(Arc<Grammar>, Raw)>,
+    model: Model,
+}
+
+impl Chain {
+    /// Checks the stages and compiles their grammars.
+    pub fn new(model: &Model, stages: &[Stage]) -> Result<Self, Error> {
+        let mut prepared = Prepared { stages: Vec::new(), grammars: Vec::new(), model: model.clone() };
+        for (index, stage) in stages.iter().enumerate() {
+            let mut add = || {
+                stage.check(model)?;
+                match stage {
+                    Stage::Grammar(grammar) => {
+                        prepared.grammars.push((Arc::new(grammar.clone()), grammar.compile(model, None)?))
+                    }
+                    _ if prepared.stages.iter().any(|(earlier, _)| earlier.picks()) => {
+                        return Err(
+                            "an earlier stage has already picked the token, so this one would do nothing".to_owned()
+                        );
+                    }
+                    _ if stage.is_random() => prepared.stages.push((stage.clone(), None)),
+                    _ => prepared.stages.push((stage.clone(), Some(stage.build(model, 0)?))),
+                }
+                Ok(())
+            };
+            add().map_err(|problem| Error::Stage { index, problem })?;
+        }
+        Ok(Self(Arc::new(prepared)))
+    }
+
+    /// Always the likeliest token.
+    pub fn greedy(model: &Model) -> Result<Self, Error> {
+        Self::new(model, &[Stage::Greedy])
+    }
+
+    /// A sampler whose random stream depends on `seed` and `stream` alone. Penalties count the
+    /// prompt's tokens, and grammars do not see them.
+    pub fn start(&self, seed: u64, stream: u64, prompt: &[Token]) -> Result<Sampler, Error> {
+        let Prepared { stages, grammars, model } = &*self.0;
+        // llama.cpp takes 32 bits, and treats the highest value as "seed from the clock".
+        let seed_for = |index: usize| (mix(mix(mix(seed) ^ stream) ^ index as u64) % u64::from(u32::MAX)) as u32;
+        let start = |(index, (stage, prepared)): (usize, &(Stage, Option<Raw>))| match prepared {
+            Some(raw) => raw.copy(),
+            None => stage.build(model, seed_for(index + 1)),
+        };
+        let draw = (!stages.iter().any(|(stage, _)| stage.picks())).then(|| Raw::draw(seed_for(0)));
+        let constrain = |(grammar, raw): &(Arc<Grammar>, Raw)| Ok(Constraint::new(grammar.clone(), raw.copy()?));
+        let mut sampler = Sampler {
+            stages: stages
+                .iter()
+                .enumerate()
+                .map(start)
+                .chain(draw)
+                .collect::<Result<_, _>>()
+                .map_err(Error::Sampling)?,
+            constraints: grammars.iter().map(constrain).collect::<Result<_, String>>().map_err(Error::Sampling)?,
+            chain: self.clone(),
+        };
+        prompt.iter().try_for_each(|&token| sampler.accept(token, false))?;
+        Ok(sampler)
+    }
+}
+
+impl std::fmt::Debug for Chain {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let grammars = self.0.grammars.iter().map(|(grammar, _)| grammar);
+        f.debug_list().entries(grammars).entries(self.0.stages.iter().map(|(stage, _)| stage)).finish()
+    }
+}
+
+/// SplitMix64's step, so that neighbouring seeds give unrelated streams.
+fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9E37_79B9_7F4A_7C15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    value ^ (value >> 31)
+}
+
+/// One sequence's sampling state. After an error, discard it.
+pub struct Sampler {
+    stages: Vec<Raw>,
+    constraints: Vec<Constraint>,
+    /// Last, because the samplers refer to its model's vocabulary.
+    chain: Chain,
+}
+
+impl Sampler {
+    /// Picks a token, without accepting it. `end_bias` is first added to each end-of-generation
+    /// logit. Grammars apply only if `constrained`.
+    pub fn sample(&mut self, logits: &[f32], end_bias: f32, constrained: bool) -> Result<Token, Error> {
+        self.pick(logits, end_bias, constrained).map_err(Error::Sampling)
+    }
+
+    /// Records the token that the sequence goes on with. Grammars see it only if `constrained`.
+    pub fn accept(&mut self, token: Token, constrained: bool) -> Result<(), Error> {
+        let model = &self.chain.0.model;
+        model.check_token(token)?;
+        let mut constraints = self.constraints.iter_mut().filter(|_| constrained);
+        constraints.try_for_each(|constraint| constraint.accept(model, token)).map_err(Error::Sampling)?;
+        self.stages.iter_mut().try_for_each(|stage| stage.accept(token)).map_err(Error::Sampling)
+    }
+
+    fn pick(&mut self, logits: &[f32], end_bias: f32, constrained: bool) -> Result<Token, String> {
+        let mut candidates = Candidates::new(&self.chain.0.model, logits, end_bias)?;
+        let mut grammars: Vec<_> =
+            self.constraints.iter_mut().filter(|_| constrained).filter_map(Constraint::armed).collect();
+        // Checking one token against a grammar is far cheaper than checking all.
+        if let [(Stage::Greedy, _)] = self.chain.0.stages[..] {
+            let mut best = candidates.best();
+            if grammars.iter_mut().all(|grammar| best.apply(grammar).is_ok()) {
+                (candidates, grammars) = (best, Vec::new());
+            }
+        }
+        grammars.into_iter().chain(&mut self.stages).try_for_each(|stage| candidates.apply(stage))?;
+        candidates.selected()
+    }
+}
