@@ -1,8 +1,10 @@
 //! Progress on standard error: bars on a terminal, and a line for each slow activity elsewhere.
 
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use tapline::engine::Step;
 use tapline::models::{OnProgress, Progress};
 
 use crate::report::note;
@@ -29,9 +31,41 @@ pub fn model() -> OnProgress {
     })
 }
 
-/// A bar that counts prompts.
-pub fn prompts(total: u64) -> ProgressBar {
-    bar(total, "{wide_bar} {human_pos}/{human_len} prompts, {eta} left")
+/// Shows a run: a bar that counts prompts or, for one prompt on a terminal, its text as it comes.
+pub struct Live {
+    bar: Option<ProgressBar>,
+    streams: bool,
+    line_is_open: bool,
+}
+
+impl Live {
+    pub fn new(prompts: u64) -> Self {
+        let bar = (prompts > 1).then(|| bar(prompts, "{wide_bar} {human_pos}/{human_len} prompts, {eta} left"));
+        Self { bar, streams: prompts == 1 && io::stdout().is_terminal(), line_is_open: false }
+    }
+
+    pub fn update(&mut self, done: u64, steps: &[Step]) {
+        self.bar.iter().for_each(|bar| bar.set_position(done));
+        for step in steps.iter().filter(|_| self.streams) {
+            let (thoughts, text) = (printable(&step.thoughts), printable(&step.text));
+            let dimmed = if thoughts.is_empty() { String::new() } else { format!("\x1b[2m{thoughts}\x1b[0m") };
+            let _ = write!(io::stdout(), "{dimmed}{text}").and_then(|()| io::stdout().flush());
+            self.line_is_open = true;
+        }
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        if self.line_is_open {
+            let _ = writeln!(io::stdout());
+        }
+    }
+}
+
+/// Keeps a model's text from steering the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{FFFD}")
 }
 
 fn bar(total: u64, template: &str) -> ProgressBar {

@@ -6,7 +6,7 @@ use tapline::output::Manifest;
 use tapline::pipeline::Pipeline;
 use tapline::run::{Loaded, Run};
 
-use crate::progress;
+use crate::progress::{self, Live};
 use crate::report::{self, Failure};
 
 #[derive(clap::Args)]
@@ -25,8 +25,8 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     let pipeline = Pipeline::load(&arguments.pipeline, &arguments.set)?;
     let run = Run::new(&pipeline, arguments.out.as_deref())?;
     let loaded = Loaded::new(pipeline.model(), &progress::model())?;
-    let bar = progress::prompts(run.prompts());
-    let finished = run.execute(&loaded, move |done| bar.set_position(done))?;
+    let mut live = Live::new(run.prompts());
+    let finished = run.execute(&loaded, move |done, steps| live.update(done, steps))?;
     report::note(&summary(&finished.manifest));
     report::result(&finished.dir.to_string_lossy())
 }
@@ -43,6 +43,12 @@ fn summary(manifest: &Manifest) -> String {
         counts.prompts as f64 / timings.run,
         if used.is_empty() { "with no shortcut".to_owned() } else { format!("with {}", used.join(", ")) },
     )];
+    if let Some(first_token) = timings.first_token {
+        let (tokens, rate) = (counts.usage.generated, counts.usage.generated as f64 / timings.run);
+        lines.push(format!(
+            "  {tokens} tokens generated ({rate:.1} a second, the first after {first_token:.2} s); see results.jsonl"
+        ));
+    }
     for capture in manifest.captures.values() {
         let [frames, rows, width] = capture.shape;
         lines

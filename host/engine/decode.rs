@@ -1,4 +1,4 @@
-//! The engine loop: schedule a batch, decode it, and route its rows.
+//! The engine loop: schedule a batch, decode it, route its rows, and choose next tokens.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,12 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::router::Router;
-use super::scheduler::{Edit, Scheduler, Sequence, Span, Step};
-use super::site::Depth;
+use super::running::{Computed, Running, Shortcuts, Then};
+use super::scheduler::{Edit, Scheduler, Step};
 use super::sizing::{Demand, Size};
-use super::task::EventKind;
 use super::{EngineOptions, Event, Task, TaskId};
-use crate::llama::{Error, Keep, Memory, Model, Row, Session};
+use crate::llama::{Error, Keep, Memory, Model, Session};
 
 /// Which shortcuts an engine has taken.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,15 +46,8 @@ pub struct Engine {
     memory: Memory,
     session: Option<(Session, Size)>,
     scheduler: Scheduler,
-    tasks: BTreeMap<TaskId, Task>,
+    tasks: BTreeMap<TaskId, Running>,
     stats: Stats,
-}
-
-/// A reader's rows at a position, and where the router will have put them.
-struct Wanted {
-    position: usize,
-    reader: usize,
-    reading: usize,
 }
 
 impl Engine {
@@ -100,11 +92,15 @@ impl Engine {
         if let Some(task) = tasks.iter().find(|task| task.tokens.len() > self.context()) {
             return Err(Error::ContextFull { tokens: task.tokens.len(), context: self.context() });
         }
-        let demands = self.tasks.values().chain(&tasks).map(|task| Demand { tokens: task.tokens.len() });
-        let can_exit = self.fit(self.options.size(self.memory, demands))?.can_exit_early();
-        let sequences = tasks.iter().map(|task| self.sequence(task, can_exit)).collect();
+        let can_exit = self.fit(&tasks)?.can_exit_early();
+        let is_fast = self.options.is_fast();
+        let shortcuts = Shortcuts {
+            upper_layers: is_fast && can_exit,
+            later_tokens: is_fast && self.memory != Memory::Bidirectional,
+        };
+        let (running, sequences): (Vec<_>, _) = tasks.into_iter().map(|task| Running::new(task, shortcuts)).unzip();
         self.scheduler.submit(sequences);
-        self.tasks.extend(tasks.into_iter().map(|task| (task.id, task)));
+        self.tasks.extend(running.into_iter().map(|running| (running.task.id, running)));
         Ok(())
     }
 
@@ -123,19 +119,58 @@ impl Engine {
 
     /// Decodes one batch. After an error every task is gone, as after [`clear`](Self::clear).
     pub fn step(&mut self) -> Result<Vec<Event>, Error> {
+        self.try_step().inspect_err(|_| self.clear())
+    }
+
+    fn try_step(&mut self) -> Result<Vec<Event>, Error> {
         let Some(mut step) = self.scheduler.step() else { return Ok(Vec::new()) };
-        let mut router = Router::default();
-        let wanted: Vec<_> = step.spans.iter().map(|span| self.route(span, &mut step.rows, &mut router)).collect();
-        let readings = self.decode(&step, router).inspect_err(|_| self.clear())?;
-        let mut events = Vec::new();
+        let unknown = || Error::Decode("the scheduler and the engine disagree".into());
+
+        // The plain path takes a prompt's last token to the end, as llama.cpp does by default.
+        let last = if self.options.is_fast() { Keep::Cache } else { Keep::State };
+        let (mut router, mut wanted) = (Router::default(), Vec::new());
+        for span in &step.spans {
+            wanted.push(self.tasks.get_mut(&span.id).ok_or_else(unknown)?.route(
+                span,
+                &mut step.rows,
+                &mut router,
+                last,
+            ));
+        }
+        let readings = self.decode(&step, router)?;
+
+        let (session, size) = self.session.as_ref().ok_or_else(unknown)?;
+        let computed = Computed { session, readings: &readings, context: self.context() };
+        let (mut events, mut is_outgrown) = (Vec::new(), false);
         for (span, wanted) in step.spans.iter().zip(wanted) {
-            self.advance(span, &wanted, &readings, &mut events);
+            let running = self.tasks.get_mut(&span.id).ok_or_else(unknown)?;
+            match running.advance(span, &wanted, &computed, &mut |kind| events.push(Event { task: span.id, kind })) {
+                Then::Wait => {}
+                Then::Extend(tokens) => {
+                    is_outgrown |= running.length > size.cache;
+                    self.scheduler.extend(span.id, &tokens);
+                }
+                Then::Finish => {
+                    self.tasks.remove(&span.id);
+                    self.scheduler.finish(span.id);
+                }
+            }
+        }
+        if is_outgrown {
+            self.fit(&[])?;
         }
         Ok(events)
     }
 
-    /// A session at least this large. Growing one recomputes what it had cached.
-    fn fit(&mut self, wanted: Size) -> Result<&Session, Error> {
+    /// A session large enough for the present tasks and these. Growing one recomputes what it had cached.
+    fn fit(&mut self, arriving: &[Task]) -> Result<&Session, Error> {
+        let work = self
+            .tasks
+            .values()
+            .map(|running| (&running.task, running.length))
+            .chain(arriving.iter().map(|task| (task, 0)));
+        let wanted =
+            self.options.size(self.memory, work.map(|(task, length)| Demand::of(task, length, self.context())));
         let held = self.session.as_ref().map_or(wanted, |(_, size)| *size);
         let size = Size { cache: wanted.cache.max(held.cache), sequences: wanted.sequences.max(held.sequences) };
         // The old session goes first, so that the two never take memory together.
@@ -150,44 +185,6 @@ impl Engine {
             }
         };
         Ok(&self.session.insert((session, size)).0)
-    }
-
-    /// What must be decoded for a task: on the fast path, nothing after or above its last row.
-    fn sequence(&self, task: &Task, can_exit: bool) -> Sequence {
-        let depths = task.reads.iter().flat_map(|&(_, reader)| task.readers[reader].iter().map(|site| site.depth));
-        let depth = depths.max().filter(|_| can_exit && self.options.is_fast()).unwrap_or(Depth::FULL);
-        let tokens = task.tokens[..self.length(task)].to_vec();
-        let wanted_from = task.reads.first().map_or(tokens.len() - 1, |&(position, _)| position);
-        Sequence { id: task.id, tokens, wanted_from, depth, grows: false }
-    }
-
-    /// How many of a prompt's tokens are decoded.
-    fn length(&self, task: &Task) -> usize {
-        match self.options.is_fast() && self.memory != Memory::Bidirectional {
-            true => task.reads.last().map_or(1, |&(position, _)| position + 1),
-            false => task.tokens.len(),
-        }
-    }
-
-    /// Tells the router what a task wants of its span, and keeps those rows through the last layer if need be.
-    fn route(&self, span: &Span, rows: &mut [Row], router: &mut Router) -> Vec<Wanted> {
-        let task = &self.tasks[&span.id];
-        let end = span.start + span.rows.len();
-        let mut keep = |position: usize, keep: Keep| {
-            let row = &mut rows[span.rows[position - span.start]];
-            row.keep = row.keep.max(keep);
-        };
-        if !self.options.is_fast() && end == task.tokens.len() {
-            keep(end - 1, Keep::State);
-        }
-        let reads = &task.reads[task.reads.partition_point(|&(position, _)| position < span.start)..];
-        let want = |&(position, reader): &(usize, usize)| {
-            if task.readers[reader].iter().any(|site| site.layout.kept_only) {
-                keep(position, Keep::State);
-            }
-            Wanted { position, reader, reading: router.want(&task.readers[reader], span.rows[position - span.start]) }
-        };
-        reads.iter().take_while(|&&(position, _)| position < end).map(want).collect()
     }
 
     fn decode(&mut self, step: &Step, mut router: Router) -> Result<Vec<Arc<[f32]>>, Error> {
@@ -210,17 +207,5 @@ impl Engine {
         paths.prefix_tree |= step.rows.iter().any(|row| row.sequences.len() > 1)
             || step.edits.iter().any(|edit| !matches!(edit, Edit::Truncate { length: 0, .. }));
         router.finish().map_err(Error::Tap)
-    }
-
-    /// Reports what a step computed for a task, and ends the task if that was all.
-    fn advance(&mut self, span: &Span, wanted: &[Wanted], readings: &[Arc<[f32]>], events: &mut Vec<Event>) {
-        let mut report = |kind| events.push(Event { task: span.id, kind });
-        for &Wanted { position, reader, reading } in wanted {
-            report(EventKind::Read { reader, position, values: readings[reading].clone() });
-        }
-        if span.start + span.rows.len() == self.length(&self.tasks[&span.id]) {
-            report(EventKind::Done);
-            self.cancel(span.id);
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Scheduling and capture. Knows no YAML, WebAssembly, HTTP or files.
+//! Scheduling, capture and generation. Knows no YAML, WebAssembly, HTTP or files.
 //!
 //! A [`Job`] turns rows into [`Task`]s. An [`Engine`] decodes the tasks of any number of jobs and
 //! returns [`Event`]s, from which each job commits [`Frame`]s to its [`Sink`]s in input order.
@@ -6,24 +6,32 @@
 
 mod capture;
 mod decode;
+mod generate;
 mod job;
+mod outcome;
 mod parts;
 mod pick;
 mod plan;
 mod router;
+mod running;
 mod scheduler;
 mod site;
 mod sizing;
+mod stops;
+mod stream;
 mod task;
 mod watch;
 
 pub use capture::{Capture, CaptureError, Request, TokenSelector};
 pub use decode::{Engine, FastPaths, Stats};
+pub use generate::{EogRamp, Generation, Logprob, Markers, Thinking};
 pub use job::{Job, JobError, Parts, Spill, Totals};
-pub use parts::{Fault, Frame, FramePhase, Origin, Outcome, Selection, Selector, Sink, Usage};
+pub use outcome::{Answer, Finish, Injected, Latency, Outcome, Step, StoppedBy, Usage};
+pub use parts::{Fault, Frame, FramePhase, Generated, Origin, Selection, Selector, Sink, StopCondition, Verdict};
 pub use pick::Pick;
 pub(crate) use pick::resolve_index;
 pub use plan::{CapturePlan, Dtype, OnError, Plan, Pool, Tokens};
 pub use site::{Label, Point, Site, SiteError};
 pub use sizing::EngineOptions;
+pub use stream::Stream;
 pub use task::{Event, Task, TaskId};

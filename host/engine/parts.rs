@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-use serde_json::Value as Json;
 
+use super::{Finish, Outcome, StoppedBy};
 use crate::llama::Token;
-use crate::prompt::{Columns, Prompt};
+use crate::prompt::Prompt;
 
 /// Why a part could not do its work.
 #[derive(Debug)]
@@ -36,6 +35,8 @@ impl From<crate::prompt::Error> for Fault {
 pub struct Selection {
     /// Positions in the prompt, in any order.
     pub positions: Vec<usize>,
+    /// Every generated token too.
+    pub generated: bool,
 }
 
 /// Chooses the tokens of a capture. What it says of a prompt must not depend on other prompts.
@@ -44,6 +45,60 @@ pub struct Selection {
 pub trait Selector: Send {
     /// Picks tokens.
     fn select(&mut self, prompt: &Prompt) -> Result<Selection, Fault>;
+}
+
+/// Can end a prompt's generation. What it says of a prompt must not depend on other prompts,
+/// whose calls are interleaved with this one's.
+///
+/// `check` is called for each generated token in order, before any of its text is released.
+pub trait StopCondition: Send {
+    /// Judges the latest token.
+    fn check(&mut self, prompt: &Arc<Prompt>, token: &Generated<'_>) -> Result<Verdict, Fault>;
+
+    /// When generation has ended by itself, judges the text from byte `start`, which had been held
+    /// back in case it began a thought block.
+    fn check_rest(&mut self, _answer: &str, _start: usize) -> Verdict {
+        Verdict::Continue { hold: 0 }
+    }
+}
+
+/// A generated token, as a [`StopCondition`] sees it.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Generated<'a> {
+    /// Its ordinal in the sequence.
+    pub position: usize,
+    /// The token.
+    pub token: Token,
+    /// The characters that it completes.
+    pub piece: &'a str,
+    /// Whether it is inside a thought block.
+    pub is_thought: bool,
+    /// The answer so far, this token's part included.
+    pub answer: &'a str,
+    /// The byte at which this token's part begins.
+    pub start: usize,
+    /// Its committed frames, as computed.
+    pub frames: &'a [Frame],
+}
+
+/// What a [`StopCondition`] says.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Verdict {
+    /// Go on.
+    Continue {
+        /// The bytes at the answer's end that must not be shown yet.
+        hold: usize,
+    },
+    /// Stop. The token keeps its id and its frames.
+    Stop {
+        /// The bytes of the answer that stand.
+        keep: usize,
+        /// What the result says.
+        finish: Finish,
+        /// For a plugin's halt, who and why.
+        by: Option<StoppedBy>,
+    },
 }
 
 /// Receives a job's output, in input order however the work was scheduled.
@@ -113,42 +168,8 @@ impl Origin {
 pub enum FramePhase {
     /// Of a token of the prompt.
     Prompt,
+    /// Of a generated token, as it was fed back.
+    Generated,
     /// Of several tokens.
     Pooled,
-}
-
-/// What became of a prompt: a line of `results.jsonl`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// Its number in the input.
-    pub prompt: u64,
-    /// The value of its id column, or null.
-    pub id: Json,
-    /// Its row.
-    pub columns: Columns,
-    /// The tokens that the model saw.
-    pub prompt_token_ids: Vec<Token>,
-    /// Their text.
-    pub prompt_tokens: Vec<String>,
-    /// For each capture, the index of the prompt's first frame and the number of its frames.
-    pub frames: IndexMap<String, (u64, u64)>,
-    /// Token counts.
-    pub usage: Usage,
-    /// What plugins attached, by their names.
-    pub plugins: serde_json::Map<String, Json>,
-    /// Why it failed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
-
-/// Token counts.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// In the prompt.
-    pub prompt: u64,
-    /// Generated, thoughts included.
-    pub generated: u64,
-    /// Generated inside thought blocks.
-    pub thinking: u64,
 }

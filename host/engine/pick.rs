@@ -12,6 +12,10 @@ use crate::prompt::{Prompt, Template};
 pub enum Pick {
     /// Every token of the prompt.
     Prompt,
+    /// Every generated token. An empty answer is no error.
+    Generated,
+    /// Every token that overlaps the content of a message with this role.
+    Role(String),
     /// These positions; negative ones count from the end.
     Positions(Vec<i64>),
     /// An inclusive range of positions, both ends of which must exist.
@@ -45,6 +49,15 @@ impl Selector for Pick {
     fn select(&mut self, prompt: &Prompt) -> Result<Selection, Fault> {
         let (positions, sought) = match self {
             Self::Prompt => ((0..prompt.tokens.len()).collect(), String::new()),
+            Self::Generated => return Ok(Selection { positions: Vec::new(), generated: true }),
+            Self::Role(role) => {
+                let contents = prompt.turns.iter().filter(|turn| turn.role == *role).map(|turn| turn.content.clone());
+                let hidden = || Fault::Prompt(format!("the chat template hides where a `{role}` message's content is"));
+                (
+                    prompt.overlapping(contents.collect::<Option<Vec<_>>>().ok_or_else(hidden)?)?,
+                    format!("the role `{role}`"),
+                )
+            }
             Self::Positions(positions) => {
                 (positions.iter().map(|&it| position_in(prompt, it)).collect::<Result<_, _>>()?, "an empty list".into())
             }
@@ -65,7 +78,7 @@ impl Selector for Pick {
         };
         match positions {
             positions if positions.is_empty() => Err(Fault::Prompt(format!("no token matches {sought}"))),
-            positions => Ok(Selection { positions }),
+            positions => Ok(Selection { positions, generated: false }),
         }
     }
 }

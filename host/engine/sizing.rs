@@ -2,12 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Task;
 use super::scheduler::Limits;
 use crate::llama::{CacheType, Error, Memory, Model, Session, SessionOptions};
 
 const UBATCH: usize = 512;
 /// Packing short prompts takes a slot for each.
 const PACKED_SEQUENCES: usize = 128;
+const GENERATING_SEQUENCES: usize = 16;
+/// The answer that room is made for when there is no limit. The cache grows for a longer one.
+const USUAL_ANSWER: usize = 512;
+/// The cache grows beyond this only for one sequence's sake, and otherwise they take turns.
+const SHARED_CACHE: usize = 16_384;
 
 /// How an [`Engine`](super::Engine) batches. `None` is chosen from the work.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,7 +42,17 @@ pub struct EngineOptions {
 /// What a task asks of the cache.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Demand {
-    pub tokens: usize,
+    /// The length that it may reach.
+    tokens: usize,
+    generates: bool,
+}
+
+impl Demand {
+    /// For a task that has `length` tokens so far.
+    pub fn of(task: &Task, length: usize, context: usize) -> Self {
+        let answer = task.generate.as_ref().map(|it| it.most_tokens().unwrap_or(usize::MAX).min(USUAL_ANSWER));
+        Self { tokens: (task.tokens.len() + answer.unwrap_or(0)).max(length).min(context), generates: answer.is_some() }
+    }
 }
 
 /// A session's size.
@@ -75,17 +91,26 @@ impl EngineOptions {
 
     /// The session for some work. It is rounded up, so that like work gets the same one.
     pub(super) fn size(&self, memory: Memory, work: impl Iterator<Item = Demand>) -> Size {
-        let lengths: Vec<_> = work.map(|demand| demand.tokens).collect();
+        let (mut lengths, generating): (Vec<_>, Vec<_>) = work.map(|demand| (demand.tokens, demand.generates)).unzip();
+        let generates = generating.contains(&true);
         let sequences = match memory {
             _ if !self.is_fast() => 1,
             Memory::Bidirectional => 1,
+            _ if generates => self.sequences.unwrap_or(GENERATING_SEQUENCES),
             // Prompts of unequal length cannot share its passes, and each slot holds a whole state.
             Memory::Stateful => self.sequences.unwrap_or(1),
             Memory::Plain | Memory::Sliding => self.sequences.unwrap_or(PACKED_SEQUENCES),
         };
-        let longest = lengths.iter().copied().max().unwrap_or(1);
-        let beside = if sequences > 1 { self.batch().min(lengths.iter().sum()) } else { 0 };
-        let cache = (longest + beside).next_power_of_two().max(256);
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        let (longest, together) =
+            (lengths.first().copied().unwrap_or(1), lengths.iter().take(sequences).sum::<usize>());
+        // A prompt that is only read leaves the cache as soon as it is through.
+        let most = if generates {
+            self.cache.unwrap_or(SHARED_CACHE).max(longest)
+        } else {
+            longest.saturating_add(self.batch())
+        };
+        let cache = together.min(most).next_power_of_two().max(256);
         Size { cache: cache.min(self.cache.unwrap_or(usize::MAX)), sequences }
     }
 

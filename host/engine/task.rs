@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
+use super::generate::{Sampled, Split};
 use super::router::Reader;
+use super::{Finish, Generation, Latency};
 use crate::llama::Token;
 
 /// Names a prompt within an engine.
@@ -23,6 +25,9 @@ pub struct Task {
     pub(super) readers: Arc<[Reader]>,
     /// Positions, in order, each with an index in `readers`.
     pub(super) reads: Vec<(usize, usize)>,
+    /// The readers that want each generated token.
+    pub(super) generated_reads: Vec<usize>,
+    pub(super) generate: Option<Arc<Generation>>,
 }
 
 impl Task {
@@ -44,6 +49,16 @@ pub struct Event {
 pub(super) enum EventKind {
     /// A reader's rows at a position of the prompt, in order of position.
     Read { reader: usize, position: usize, values: Arc<[f32]> },
-    /// The last event of a task.
+    /// A generated token, with each reader's rows for it.
+    Token { sampled: Sampled, reads: Vec<(usize, Arc<[f32]>)> },
+    /// Tokens were fed to close a thought block.
+    Injected { position: usize, tokens: Vec<Token> },
+    /// How long generation has taken so far.
+    Latency(Latency),
+    /// The last event of a task that generates: why it ended, and text that had been held back.
+    Ended { finish: Finish, rest: Split },
+    /// The last event of a task that does not generate.
     Done,
+    /// The last event of a task whose sampling failed.
+    Failed(String),
 }

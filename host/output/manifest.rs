@@ -136,4 +136,7 @@ pub struct Timings {
     pub load: f64,
     /// From the first prompt read to the last frame written.
     pub run: f64,
+    /// With generation, the mean time from a prompt's first step to its first token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_token: Option<f64>,
 }

@@ -16,6 +16,7 @@ const PLACEHOLDER: &str = "{layer}";
 pub struct Resolver<'a> {
     pub graph: &'a Graph,
     pub layers: usize,
+    pub generates: bool,
 }
 
 /// A point or a tensor name, before it has a layer.
@@ -123,24 +124,33 @@ impl Resolver<'_> {
     fn picks(&self, spec: &CaptureSpec, at: &Cursor) -> Result<Vec<Pick>, Problem> {
         match &spec.tokens {
             None => Ok(vec![Pick::Positions(vec![-1])]),
-            Some(Shape::Scalar(one) | Shape::Map(one)) => Ok(vec![self.pick(one, at)?]),
+            Some(Shape::Scalar(one) | Shape::Map(one)) => self.pick(one, at),
             Some(Shape::List(list)) if list.is_empty() => Err(at.problem("the list of selectors is empty")),
-            Some(Shape::List(list)) => (0..).zip(list).map(|(index, one)| self.pick(one, &at.key(index))).collect(),
+            Some(Shape::List(list)) => {
+                let picks = (0..).zip(list).map(|(index, one)| self.pick(one, &at.key(index)));
+                Ok(picks.collect::<Result<Vec<_>, _>>()?.concat())
+            }
         }
     }
 
-    fn pick(&self, spec: &SelectorSpec, at: &Cursor) -> Result<Pick, Problem> {
-        Ok(match spec {
+    fn pick(&self, spec: &SelectorSpec, at: &Cursor) -> Result<Vec<Pick>, Problem> {
+        Ok(vec![match spec {
             SelectorSpec::Last => Pick::Positions(vec![-1]),
             SelectorSpec::First => Pick::Positions(vec![0]),
+            SelectorSpec::All if self.generates => return Ok(vec![Pick::Prompt, Pick::Generated]),
             SelectorSpec::Prompt | SelectorSpec::All => Pick::Prompt,
+            SelectorSpec::Generated if self.generates => Pick::Generated,
+            SelectorSpec::Generated => {
+                return Err(at.problem("nothing is generated").help("add `generate: {max_tokens: 64}`"));
+            }
+            SelectorSpec::Role(role) => Pick::Role(role.clone()),
             SelectorSpec::Positions(positions) => match span(positions, &at.key("positions"))? {
                 Span::List(list) => Pick::Positions(list),
                 Span::Range { from, to, step } => Pick::Range { from, to, step },
             },
             SelectorSpec::Text(text) => Pick::Text(at.key("text").check(Template::new(text))?),
             SelectorSpec::Regex(pattern) => Pick::Regex(at.key("regex").check(regex::Regex::new(pattern))?),
-        })
+        }])
     }
 }
 

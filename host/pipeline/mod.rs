@@ -4,8 +4,10 @@
 
 mod capture;
 mod cursor;
+mod generate;
 mod problem;
 mod prompts;
+mod record;
 mod records;
 mod spec;
 mod yaml;
@@ -18,7 +20,7 @@ use indexmap::IndexMap;
 pub use problem::{Place, Problem, Text};
 pub use records::Input;
 use serde::Deserialize;
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use self::cursor::Cursor;
 use self::spec::{NumberOr, Spec};
@@ -27,7 +29,7 @@ use crate::engine::{EngineOptions, Plan};
 use crate::llama::{self, GpuLayers, Model, ModelOptions};
 use crate::models::{Source, Weights};
 use crate::output::{CaptureInfo, Files};
-use crate::prompt::Recipe;
+use crate::prompt::{ChatUse, Recipe};
 
 const MAX_FILE: u64 = 16 << 20;
 
@@ -75,7 +77,7 @@ impl Pipeline {
     pub fn parse(path: &Path, yaml: &str, overrides: &[String]) -> Result<Self, Problem> {
         let mut root = Node::parse(path.display().to_string(), yaml)?;
         overrides.iter().try_for_each(|assignment| root.set(assignment))?;
-        let spec = Spec::deserialize(&root)?;
+        let mut spec = Spec::deserialize(&root)?;
         let at = Cursor::new(&root);
         if spec.version != 1 {
             return Err(at
@@ -83,13 +85,17 @@ impl Pipeline {
                 .problem(format!("there is no version {}", spec.version))
                 .help("this tapline reads version 1"));
         }
-        if spec.capture.is_empty() {
+        if spec.capture.is_empty() && spec.generate.is_none() {
             return Err(at
                 .key("capture")
                 .problem("the pipeline does nothing")
-                .help("add `capture: {resid: {layers: [-1]}}`"));
+                .help("add `capture: {resid: {layers: [-1]}}`, or `generate: {max_tokens: 64}`"));
         }
         at.key("capture").check_names(spec.capture.keys())?;
+        if let Some(generate) = spec.generate.as_mut().filter(|generate| generate.seed.is_none()) {
+            // 32 bits, which every reader of the manifest's JSON holds exactly.
+            generate.seed = Some(at.key("generate").check(getrandom::u32())?.into());
+        }
         let model = model_choice(&spec, folder_of(path), &at.key("model"))?;
         let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"))?;
         Ok(Self { path: path.to_owned(), root, spec, model, recipe })
@@ -126,8 +132,11 @@ impl Pipeline {
         if let Some(expected) = &spec.model.architecture {
             at.key("model").key("architecture").check(model.require_architecture(expected))?;
         }
-        let resolver =
-            capture::Resolver { graph: at.key("model").key("source").check(model.graph())?, layers: model.layers() };
+        let resolver = capture::Resolver {
+            graph: at.key("model").key("source").check(model.graph())?,
+            layers: model.layers(),
+            generates: spec.generate.is_some(),
+        };
         spec.session.check(model).map_err(|error| match error {
             llama::Error::Setting { name, .. } => at.key("session").key(name).problem(error),
             _ => at.key("session").problem(error),
@@ -135,6 +144,16 @@ impl Pipeline {
 
         let mut plan =
             Plan { prompts: self.recipe.clone(), dtype: spec.output.dtype, on_error: spec.on_error, ..Plan::default() };
+        let base = folder_of(&self.path);
+        plan.prompts.chat = prompts::chat(&spec.prompts, model, base, &at.key("prompts"))?;
+        if let Some(written) = &spec.generate {
+            let template = match &plan.prompts.chat {
+                ChatUse::Always(chat) => Some(chat.template.source().to_owned()),
+                _ => model.chat_template(false),
+            };
+            plan.generate =
+                Some(generate::Resolver { model, base, template }.generation(written, &at.key("generate"))?.into());
+        }
         let mut captures = IndexMap::new();
         for (name, written) in &spec.capture {
             let capture = resolver.capture(name, written, &at.key("capture").key(name))?;
@@ -142,44 +161,12 @@ impl Pipeline {
             captures.insert(name.clone(), CaptureInfo::new(&capture, plan.dtype, files));
             plan.captures.push(capture);
         }
-        Ok(Resolved { plan: Arc::new(plan), session: spec.session.clone(), captures, record: self.record() })
-    }
-
-    fn record(&self) -> Json {
-        let absolute = |path: &Path| {
-            let path = folder_of(&self.path).join(path);
-            std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned()
-        };
-        let mut spec = self.spec.clone();
-        spec.model.weights = self.model.source.is_checkpoint().then_some(self.model.weights);
-        if !matches!(self.model.source, Source::Hub { .. }) {
-            spec.model.source = absolute(spec.model.source.as_ref());
-        }
-        match &mut spec.prompts.file {
-            Some(yaml::Shape::Scalar(file)) => *file = absolute(file.as_ref()),
-            Some(yaml::Shape::List(files)) => files.iter_mut().for_each(|file| *file = absolute(file.as_ref())),
-            _ => {}
-        }
-        spec.output.dir = spec.output.dir.map(|dir| absolute(&dir).into());
-        for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {
-            capture.point = capture.point.or(capture.tensor.is_none().then_some(crate::engine::Point::ResidPost));
-            capture.tokens.get_or_insert(yaml::Shape::Scalar(spec::SelectorSpec::Last));
-        }
-        let mut record = json!(spec);
-        drop_nulls(&mut record);
-        record
-    }
-}
-
-/// Removes the keys that were not written. Users' own data is left as it is.
-fn drop_nulls(value: &mut Json) {
-    match value {
-        Json::Object(entries) => {
-            entries.retain(|_, value| !value.is_null());
-            entries.iter_mut().filter(|(key, _)| *key != "items").for_each(|(_, value)| drop_nulls(value));
-        }
-        Json::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
+        Ok(Resolved {
+            plan: Arc::new(plan),
+            session: spec.session.clone(),
+            captures,
+            record: record::record(spec, &self.model, base),
+        })
     }
 }
 

@@ -2,33 +2,63 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Problem;
 use super::cursor::Cursor;
 use super::records::{Input, PromptFile};
-use super::spec::PromptsSpec;
+use super::spec::{ChatSpec, PromptsSpec};
 use super::yaml::Shape;
-use crate::llama::Special;
-use crate::prompt::{Recipe, Record, Template};
+use super::{Problem, read_text};
+use crate::llama::{Model, Special};
+use crate::prompt::{Chat, ChatTemplate, ChatUse, Recipe, Record, Template, thought_markers};
 
+/// All but `chat`, which needs the model.
 pub fn recipe(spec: &PromptsSpec, at: &Cursor) -> Result<Recipe, Problem> {
     Ok(Recipe {
         template: at.key("template").check(spec.template.as_deref().map(Template::new).transpose())?,
+        chat: ChatUse::default(),
         id: spec.id.clone(),
         special: Special { add: spec.add_special.unwrap_or(true), parse: spec.parse_special.unwrap_or(true) },
         truncate: spec.truncate,
     })
 }
 
+pub fn chat(spec: &PromptsSpec, model: &Model, base: &Path, at: &Cursor) -> Result<ChatUse, Problem> {
+    let ChatSpec { system, thinking, template, tools } = match &spec.chat {
+        None => return Ok(ChatUse::ForMessages),
+        Some(Shape::Scalar(false)) => return Ok(ChatUse::Never),
+        Some(Shape::Map(chat)) => chat.clone(),
+        Some(_) => ChatSpec::default(),
+    };
+    at.forbid(
+        &[("parse_special", spec.parse_special.is_some())],
+        "with `chat`, where control tokens in messages always stay text",
+    )?;
+    let at = at.key("chat");
+    let source = match template {
+        Some(file) => at.key("template").check(read_text(&base.join(file)))?,
+        None => model
+            .chat_template(tools.is_some())
+            .ok_or_else(|| at.problem("the model has no chat template").help("give one as `chat: {template: FILE}`"))?,
+    };
+    // A model that never thinks needs no switch to turn thinking off.
+    let needs_switch = thinking.is_some_and(|on| on || thought_markers(&source).is_some());
+    let ignored = [
+        ("thinking", needs_switch && !source.contains("enable_thinking")),
+        ("tools", tools.is_some() && !source.contains("tools")),
+    ];
+    at.forbid(&ignored, "with this chat template, which would ignore it")?;
+
+    let mut chat =
+        at.key("template").check(ChatTemplate::new(&source).and_then(|template| Chat::new(model, template)))?;
+    chat.system = at.key("system").check(system.as_deref().map(Template::new).transpose())?;
+    chat.thinking = thinking;
+    chat.tools = tools.map(|tools| tools.into_iter().map(Into::into).collect());
+    Ok(ChatUse::Always(chat))
+}
+
 pub fn input(spec: &PromptsSpec, base: &Path, at: &Cursor) -> Result<Input, Problem> {
     at.forbid(&[("file", spec.file.is_some() && spec.items.is_some())], "with `items`; choose one")?;
-    let patterns = match &spec.file {
-        None => &[][..],
-        Some(Shape::Scalar(pattern)) => std::slice::from_ref(pattern),
-        Some(Shape::List(patterns)) => patterns,
-        Some(Shape::Map(never)) => match *never {},
-    };
     let mut files = Vec::new();
-    for (index, pattern) in patterns.iter().enumerate() {
+    for (index, pattern) in spec.file.iter().flat_map(Shape::as_slice).enumerate() {
         let at = at.key("file").key(index);
         for path in at.check(expand(base, pattern))? {
             files.push(at.check(PromptFile::open(path))?);

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::generate::GenerateSpec;
 use super::yaml::{Never, Shape};
 use crate::engine::{Dtype, EngineOptions, OnError, Point, Pool};
 use crate::models::Weights;
@@ -22,6 +23,7 @@ pub struct Spec {
     pub prompts: PromptsSpec,
     #[serde(default)]
     pub capture: IndexMap<String, CaptureSpec>,
+    pub generate: Option<GenerateSpec>,
     #[serde(default)]
     pub output: OutputSpec,
     #[serde(default)]
@@ -43,11 +45,21 @@ pub struct PromptsSpec {
     pub file: Option<Shape<String, Vec<String>, Never>>,
     pub items: Option<Vec<Shape<String, Never, Columns>>>,
     pub template: Option<String>,
+    pub chat: Option<Shape<bool, Never, ChatSpec>>,
     pub id: Option<String>,
     pub limit: Option<usize>,
     pub truncate: Option<Truncate>,
     pub add_special: Option<bool>,
     pub parse_special: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChatSpec {
+    pub system: Option<String>,
+    pub thinking: Option<bool>,
+    pub template: Option<PathBuf>,
+    pub tools: Option<Vec<Columns>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -79,10 +91,12 @@ pub enum SelectorSpec {
     Last,
     First,
     Prompt,
+    Generated,
     All,
     Positions(Indices),
     Text(String),
     Regex(String),
+    Role(String),
 }
 
 /// Layers or positions: one, `all`, a list, or an inclusive range.

@@ -1,5 +1,6 @@
 //! From a row of input to tokens that know their place in the text.
 
+mod chat;
 mod offsets;
 mod recipe;
 mod template;
@@ -7,7 +8,9 @@ mod utf8;
 
 use std::ops::Range;
 
-pub use recipe::{Recipe, Truncate};
+pub(crate) use chat::thought_markers;
+pub use chat::{Chat, ChatTemplate, Turn};
+pub use recipe::{Builder, ChatUse, Recipe, Truncate};
 pub use template::Template;
 pub use utf8::Utf8Stream;
 
@@ -53,6 +56,8 @@ pub struct Prompt {
     /// Each token's bytes in `text`, empty for one that the tokenizer added. `None` if the
     /// tokenizer changes text in a way that cannot be traced.
     pub offsets: Option<Vec<Range<usize>>>,
+    /// A chat's messages, if the recipe was asked to find them.
+    pub turns: Vec<Turn>,
 }
 
 impl Prompt {

@@ -10,7 +10,7 @@ use super::{Columns, Error, missing_column};
 
 /// Instructions that one rendering may run: far more than a long conversation takes.
 const FUEL: u64 = 5_000_000;
-const NAME: &str = "template";
+pub(super) const NAME: &str = "template";
 
 /// A template whose variables are a row's columns. `row` is the whole row, for names such as
 /// `row["first name"]`. A missing column is an error, and nothing is escaped or trimmed.

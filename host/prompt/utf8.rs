@@ -17,6 +17,11 @@ impl Utf8Stream {
         self.pending.drain(..whole);
         text
     }
+
+    /// Whether the start of a character is being held back.
+    pub fn is_mid_character(&self) -> bool {
+        !self.pending.is_empty()
+    }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 pub use loaded::Loaded;
 
-use crate::engine::{Engine, Job, JobError, Parts, Totals};
+use crate::engine::{Engine, Job, JobError, Parts, Step, Totals};
 use crate::output::{self, Counts, Manifest, RunFolder, Timings, Versions, Writer};
 use crate::pipeline::{Input, Pipeline, Problem, Resolved};
 use crate::{llama, models};
@@ -80,10 +80,10 @@ impl<'a> Run<'a> {
         self.prompts
     }
 
-    /// Runs every prompt. `progress` is told how many are over.
+    /// Runs every prompt. After each step, `watch` is told how many are over, and what was generated.
     ///
     /// If the run fails, the prompts that were written stay in `DIR.partial`, with a manifest.
-    pub fn execute(self, loaded: &Loaded, progress: impl FnMut(u64)) -> Result<Report, Error> {
+    pub fn execute(self, loaded: &Loaded, mut watch: impl FnMut(u64, &[Step])) -> Result<Report, Error> {
         let resolved = self.pipeline.resolve(&loaded.model)?;
         let mut engine = Engine::new(&loaded.model, resolved.session.clone())?;
         let (started, clock) = (jiff::Timestamp::now(), Instant::now());
@@ -99,10 +99,14 @@ impl<'a> Run<'a> {
             Err(error) => return folder.discard().map_err(Error::from).and(Err(error)),
         };
 
-        let ran = job.run(&mut engine, self.input.records().map(|record| record.map_err(Error::from)), progress);
+        let records = self.input.records().map(|record| record.map_err(Error::from));
+        let ran = job.run(&mut engine, records, |job| watch(job.finished(), &job.take_steps()));
         let failure = ran.and(job.close().map_err(Error::from)).err();
 
-        let timings = Timings { load: loaded.seconds, run: clock.elapsed().as_secs_f64() };
+        let Totals { first_tokens, prompts, failed, .. } = job.totals();
+        let first_token =
+            resolved.plan.generate.as_ref().map(|_| first_tokens.as_secs_f64() / (prompts - failed).max(1) as f64);
+        let timings = Timings { load: loaded.seconds, run: clock.elapsed().as_secs_f64(), first_token };
         let mut manifest = manifest(resolved, loaded, &engine, job.totals(), started, timings);
         manifest.error = failure.as_ref().map(Error::to_string);
         conclude(folder, manifest, failure)
@@ -116,6 +120,8 @@ fn parts(resolved: &Resolved, folder: &Path) -> Result<Parts, Error> {
     Ok(Parts {
         sinks: vec![Box::new(Writer::create(folder, resolved.captures.values())?)],
         spill: Some(Box::new(spill)),
+        keep_steps: true,
+        ..Parts::default()
     })
 }
 

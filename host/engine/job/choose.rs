@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::assemble::Assembler;
 use crate::engine::pick::position_in;
 use crate::engine::router::Reader;
-use crate::engine::{CapturePlan, Fault, Plan, Selector, Tokens};
+use crate::engine::{CapturePlan, Fault, Plan, Selection, Selector, Tokens};
 use crate::llama::Model;
 use crate::prompt::Prompt;
 
@@ -22,6 +22,8 @@ pub struct Chooser {
 pub struct Choice {
     /// Positions, in order, each with its reader.
     pub reads: Vec<(usize, usize)>,
+    /// The readers that want each generated token.
+    pub generated_reads: Vec<usize>,
     /// For each capture.
     pub assemblers: Vec<Assembler>,
 }
@@ -49,13 +51,15 @@ impl Chooser {
     pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Prompt) -> Result<Choice, Fault> {
         let mut choice = Choice::default();
         for (index, capture) in plan.captures.iter().enumerate() {
-            let positions = self.positions(index, capture, model, prompt).map_err(|fault| match fault {
-                Fault::Prompt(message) => Fault::Prompt(format!("capture `{}`: {message}", capture.name)),
-                broken => broken,
-            })?;
+            let Selection { positions, generated } =
+                self.select(index, capture, model, prompt).map_err(|fault| match fault {
+                    Fault::Prompt(message) => Fault::Prompt(format!("capture `{}`: {message}", capture.name)),
+                    broken => broken,
+                })?;
             let first = self.targets.partition_point(|&(capture, _)| capture < index);
             let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
             choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));
+            choice.generated_reads.extend(generated.then_some(first));
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
         choice.reads.sort_unstable();
@@ -63,19 +67,22 @@ impl Chooser {
     }
 
     /// The selected positions in order or, for `rows`, each row's.
-    fn positions(
+    fn select(
         &mut self,
         index: usize,
         capture: &CapturePlan,
         model: &Model,
         prompt: &Prompt,
-    ) -> Result<Vec<usize>, Fault> {
+    ) -> Result<Selection, Fault> {
         let Tokens::Selected { skip_special, .. } = capture.tokens else {
-            return capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1))).collect();
+            let positions = capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1)));
+            return Ok(Selection { positions: positions.collect::<Result<_, _>>()?, generated: false });
         };
-        let mut positions = Vec::new();
+        let (mut positions, mut generated) = (Vec::new(), false);
         for selector in &mut self.selectors[index] {
-            positions.extend(selector.select(prompt)?.positions);
+            let selection = selector.select(prompt)?;
+            positions.extend(selection.positions);
+            generated |= selection.generated;
         }
         positions.sort_unstable();
         positions.dedup();
@@ -85,6 +92,6 @@ impl Chooser {
                 return Err(Fault::Prompt("every selected token is special, and `skip_special` is on".into()));
             }
         }
-        Ok(positions)
+        Ok(Selection { positions, generated })
     }
 }

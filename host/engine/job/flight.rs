@@ -2,10 +2,24 @@
 
 use std::sync::Arc;
 
+use super::answer::Transcript;
 use super::assemble::{self, Assembler};
+use super::choose::Chooser;
 use super::store::{Held, Store};
-use crate::engine::{Fault, Origin, Outcome, Plan};
+use crate::engine::generate::Sampled;
+use crate::engine::task::EventKind;
+use crate::engine::{Fault, Frame, FramePhase, Origin, Outcome, Plan, Step, StopCondition, Tokens};
+use crate::llama::Model;
 use crate::prompt::Prompt;
+
+/// What all of a job's prompts use.
+pub struct Shared {
+    pub plan: Arc<Plan>,
+    pub model: Model,
+    pub chooser: Chooser,
+    pub stops: Vec<Box<dyn StopCondition>>,
+    pub store: Store,
+}
 
 pub struct Flight {
     pub prompt: Arc<Prompt>,
@@ -14,6 +28,7 @@ pub struct Flight {
     pub assemblers: Vec<Assembler>,
     /// For each capture, its frames so far. They are provisional until the prompt succeeds.
     pub frames: Vec<Vec<(Origin, Held)>>,
+    transcript: Transcript,
     pub is_over: bool,
 }
 
@@ -29,34 +44,33 @@ impl Flight {
         };
         outcome.usage.prompt = prompt.tokens.len() as u64;
         let frames = plan.captures.iter().map(|_| Vec::new()).collect();
-        Self { prompt: Arc::new(prompt), outcome, assemblers: Vec::new(), frames, is_over: false }
+        let transcript = Transcript::new(plan.generate.as_ref().is_some_and(|it| it.logprobs.is_some()));
+        Self { prompt: Arc::new(prompt), outcome, assemblers: Vec::new(), frames, transcript, is_over: false }
     }
 
-    /// Takes a reading of a capture that starts at row `row` of the frame.
-    pub fn read(
-        &mut self,
-        plan: &Plan,
-        store: &mut Store,
-        (capture, row): (usize, usize),
-        origin: Origin,
-        values: Arc<[f32]>,
-    ) -> Result<(), Fault> {
-        assemble::check_finite(&plan.captures[capture], row, &origin, &values)?;
-        if self.assemblers[capture].add(row, &values) {
-            self.commit(plan, store, capture, origin, values)?;
-        }
-        Ok(())
-    }
-
-    /// Commits the frames that needed the whole prompt.
-    pub fn finish(&mut self, plan: &Plan, store: &mut Store) -> Result<(), Fault> {
-        self.is_over = true;
-        for (capture, assembler) in std::mem::take(&mut self.assemblers).into_iter().enumerate() {
-            if let Some((origin, values)) = assembler.finish(&self.prompt) {
-                self.commit(plan, store, capture, origin, values)?;
+    /// Takes an event. If it moves generation on, returns the step.
+    pub fn handle(&mut self, event: EventKind, shared: &mut Shared) -> Result<Option<Step>, Fault> {
+        let mut step = None;
+        match event {
+            EventKind::Read { reader, position, values } => {
+                self.read(shared, reader, assemble::origin_in(&self.prompt, position), values)?;
             }
+            EventKind::Token { sampled, reads } => step = Some(self.token(shared, sampled, reads)?),
+            EventKind::Injected { position, tokens } => self.transcript.inject(position, tokens),
+            EventKind::Latency(latency) => self.outcome.latency = latency,
+            EventKind::Ended { finish, rest } => {
+                step = Some(self.transcript.end(&self.prompt, finish, rest, &mut shared.stops))
+            }
+            EventKind::Done => self.finish(shared)?,
+            EventKind::Failed(message) => return Err(Fault::Prompt(message)),
         }
-        Ok(())
+        if step.as_ref().is_some_and(|step| step.finish.is_some()) {
+            self.finish(shared)?;
+            let answer = self.outcome.answer.insert(std::mem::take(&mut self.transcript.answer));
+            self.outcome.usage.generated = answer.token_ids.len() as u64;
+            self.outcome.usage.thinking = self.transcript.thinking_tokens;
+        }
+        Ok(step)
     }
 
     /// Ends it with an error and no frames.
@@ -68,13 +82,51 @@ impl Flight {
         frames.try_for_each(|(_, held)| store.take(held).map(drop)).map_err(spill_fault)
     }
 
-    fn commit(
+    fn token(&mut self, shared: &mut Shared, sampled: Sampled, reads: Vec<(usize, Arc<[f32]>)>) -> Result<Step, Fault> {
+        let origin =
+            Origin::token(self.outcome.prompt, sampled.position, sampled.token, &sampled.piece, FramePhase::Generated);
+        let mut frames = Vec::new();
+        for (reader, values) in reads {
+            let tokens = &shared.plan.captures[shared.chooser.targets[reader].0].tokens;
+            if !(matches!(tokens, Tokens::Selected { skip_special: true, .. })
+                && shared.model.is_control(sampled.token))
+            {
+                frames.extend(self.read(shared, reader, origin.clone(), values)?);
+            }
+        }
+        self.transcript.push(&self.prompt, sampled, frames, &mut shared.stops)
+    }
+
+    /// Takes a reader's rows. If they are a frame by themselves, commits and returns it.
+    fn read(
         &mut self,
-        plan: &Plan,
-        store: &mut Store,
-        capture: usize,
+        shared: &mut Shared,
+        reader: usize,
         origin: Origin,
         values: Arc<[f32]>,
+    ) -> Result<Option<Frame>, Fault> {
+        let (capture, row) = shared.chooser.targets[reader];
+        assemble::check_finite(&shared.plan.captures[capture], row, &origin, &values)?;
+        let frame = self.assemblers[capture].add(row, &values).then_some(Frame { capture, origin, values });
+        frame.iter().try_for_each(|frame| self.commit(shared, frame.clone()))?;
+        Ok(frame)
+    }
+
+    /// Commits the frames that needed the whole prompt.
+    fn finish(&mut self, shared: &mut Shared) -> Result<(), Fault> {
+        self.is_over = true;
+        for (capture, assembler) in std::mem::take(&mut self.assemblers).into_iter().enumerate() {
+            if let Some((origin, values)) = assembler.finish(&self.prompt) {
+                self.commit(shared, Frame { capture, origin, values })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn commit(
+        &mut self,
+        Shared { plan, store, .. }: &mut Shared,
+        Frame { capture, origin, values }: Frame,
     ) -> Result<(), Fault> {
         let values = assemble::round(&plan.captures[capture], plan.dtype, &origin, values)?;
         self.frames[capture].push((origin, store.put(values).map_err(spill_fault)?));

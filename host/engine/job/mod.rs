@@ -3,6 +3,7 @@
 //! A job never touches a session. Everything that can be slow or can fail for reasons of its
 //! own (templates, selectors, sinks) runs here, so it can be kept off the decoding thread.
 
+mod answer;
 mod assemble;
 mod choose;
 mod flight;
@@ -15,12 +16,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use store::Spill;
 
 use self::choose::Chooser;
-use self::flight::{Flight, spill_fault};
+use self::flight::{Flight, Shared, spill_fault};
 use self::store::Store;
-use super::task::EventKind;
-use super::{Engine, Event, Fault, Frame, OnError, Plan, Sink, Task, TaskId, Usage};
+use super::{
+    Engine, Event, Fault, Frame, OnError, Pick, Plan, Sink, Step, StopCondition, Task, TaskId, Tokens, Usage, stops,
+};
 use crate::llama::{self, Model};
-use crate::prompt::{Prompt, Record};
+use crate::prompt::{Builder, Prompt, Record};
 
 /// A window ends at this many prompts or tokens. Only prompts of one window share prefixes.
 const WINDOW_PROMPTS: usize = 2048;
@@ -42,6 +44,10 @@ pub enum JobError {
 /// What a job works with beyond its plan.
 #[derive(Default)]
 pub struct Parts {
+    /// Asked about each generated token, beside the plan's own stop strings and tool markers.
+    pub stops: Vec<Box<dyn StopCondition>>,
+    /// Keep each step of generation for [`Job::take_steps`].
+    pub keep_steps: bool,
     /// They get the output, in this order.
     pub sinks: Vec<Box<dyn Sink>>,
     /// Takes frames that wait for their turn beyond 64 MiB. Without it they stay in memory.
@@ -57,6 +63,8 @@ pub struct Totals {
     pub failed: u64,
     /// Tokens.
     pub usage: Usage,
+    /// The times to each prompt's first token, added up.
+    pub first_tokens: std::time::Duration,
     /// Frames, for each capture.
     pub frames: Vec<u64>,
 }
@@ -64,12 +72,10 @@ pub struct Totals {
 /// One plan applied to one series of rows.
 pub struct Job {
     id: u64,
-    plan: Arc<Plan>,
-    model: Model,
-    context: usize,
-    chooser: Chooser,
+    builder: Builder,
+    shared: Shared,
     sinks: Vec<Box<dyn Sink>>,
-    store: Store,
+    steps: Option<Vec<Step>>,
     /// By number. The first is the next to go to the sinks.
     flights: BTreeMap<u64, Flight>,
     finished: u64,
@@ -80,29 +86,42 @@ impl Job {
     /// A job for engines of this model whose sequences hold `context` tokens.
     pub fn new(plan: Arc<Plan>, model: &Model, context: usize, parts: Parts) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let selects_roles = plan.captures.iter().any(|capture| {
+            matches!(&capture.tokens, Tokens::Selected { picks, .. } if picks.iter().any(|pick| matches!(pick, Pick::Role(_))))
+        });
+        let stops = plan.generate.iter().flat_map(|settings| stops::built_in(settings)).chain(parts.stops).collect();
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            model: model.clone(),
-            context,
-            chooser: Chooser::new(&plan),
+            builder: plan.prompts.builder(model, context, selects_roles),
             sinks: parts.sinks,
-            store: Store::new(parts.spill),
+            steps: parts.keep_steps.then(Vec::new),
             flights: BTreeMap::new(),
             finished: 0,
             totals: Totals { frames: vec![0; plan.captures.len()], ..Totals::default() },
-            plan,
+            shared: Shared {
+                chooser: Chooser::new(&plan),
+                plan,
+                model: model.clone(),
+                stops,
+                store: Store::new(parts.spill),
+            },
         }
     }
 
+    /// The number that its tasks' ids carry.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     /// Runs rows, numbered in ascending order, on an engine that has nothing else to do.
-    /// `progress` is told after each step how many prompts are over.
+    /// `after_step` can look at the job after each step.
     ///
     /// Each window starts from an empty engine, so its bytes depend on nothing outside it.
     pub fn run<E: From<JobError>>(
         &mut self,
         engine: &mut Engine,
         records: impl IntoIterator<Item = Result<Record, E>>,
-        mut progress: impl FnMut(u64),
+        mut after_step: impl FnMut(&mut Self),
     ) -> Result<(), E> {
         let mut records = records.into_iter().peekable();
         while records.peek().is_some() {
@@ -119,7 +138,7 @@ impl Job {
             engine.submit(tasks).map_err(JobError::from)?;
             while !engine.is_idle() {
                 self.step(engine)?;
-                progress(self.finished);
+                after_step(self);
             }
         }
         Ok(())
@@ -139,22 +158,24 @@ impl Job {
     /// Makes the task for a row, whose number must be above all earlier ones. There is none if
     /// the prompt failed and the plan skips errors.
     pub fn add(&mut self, record: &Record) -> Result<Option<Task>, JobError> {
-        let (prompt, choice) = match self.plan.prompts.build(&self.model, self.context, record) {
+        let Shared { plan, model, chooser, .. } = &mut self.shared;
+        let (prompt, choice) = match self.builder.build(record) {
             Ok(prompt) => {
-                let choice = self.chooser.choose(&self.plan, &self.model, &prompt);
+                let choice = chooser.choose(plan, model, &prompt);
                 (prompt, choice)
             }
             Err(error) => (Prompt { record: record.clone(), ..Prompt::default() }, Err(error.into())),
         };
-        let mut flight = Flight::new(&self.plan, prompt);
+        let mut flight = Flight::new(plan, prompt);
         let task = choice.map(|choice| {
             flight.assemblers = choice.assemblers;
-            let id = TaskId { job: self.id, prompt: record.number };
             Task {
-                id,
+                id: TaskId { job: self.id, prompt: record.number },
                 tokens: flight.prompt.tokens.clone(),
-                readers: self.chooser.readers.clone(),
+                readers: chooser.readers.clone(),
                 reads: choice.reads,
+                generated_reads: choice.generated_reads,
+                generate: plan.generate.clone(),
             }
         });
         self.flights.insert(record.number, flight);
@@ -166,15 +187,21 @@ impl Job {
     pub fn handle(&mut self, event: Event) -> Result<bool, JobError> {
         let number = event.task.prompt;
         let Some(flight) = self.flights.get_mut(&number).filter(|flight| !flight.is_over) else { return Ok(false) };
-        let result = match event.kind {
-            EventKind::Read { reader, position, values } => {
-                let origin = assemble::origin_in(&flight.prompt, position);
-                flight.read(&self.plan, &mut self.store, self.chooser.targets[reader], origin, values)
-            }
-            EventKind::Done => flight.finish(&self.plan, &mut self.store),
-        };
-        self.settle(number, result)?;
+        let result = flight.handle(event.kind, &mut self.shared);
+        if let (Some(Some(step)), Some(steps)) = (self.settle(number, result)?, &mut self.steps) {
+            steps.push(step);
+        }
         Ok(self.flights.get(&number).is_some_and(|flight| !flight.is_over))
+    }
+
+    /// The steps of generation since the last call, if [`Parts::keep_steps`] was set.
+    pub fn take_steps(&mut self) -> Vec<Step> {
+        self.steps.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// How many prompts are over, including those that wait for their turn.
+    pub fn finished(&self) -> u64 {
+        self.finished
     }
 
     /// What the sinks have been given so far.
@@ -191,10 +218,10 @@ impl Job {
     /// Applies `on_error` to what just happened to a prompt, and emits those whose turn has come.
     fn settle<T>(&mut self, number: u64, result: Result<T, Fault>) -> Result<Option<T>, JobError> {
         let Some(flight) = self.flights.get_mut(&number) else { return Ok(None) };
-        let value = match (result, self.plan.on_error) {
+        let value = match (result, self.shared.plan.on_error) {
             (Ok(value), _) => Some(value),
             (Err(Fault::Prompt(message)), OnError::Skip) => {
-                flight.fail(&mut self.store, message).map(|()| None).map_err(broken)?
+                flight.fail(&mut self.shared.store, message).map(|()| None).map_err(broken)?
             }
             (Err(Fault::Prompt(message)), OnError::Fail) => {
                 return Err(JobError::Prompt { number, origin: flight.prompt.record.origin.clone(), message });
@@ -212,17 +239,19 @@ impl Job {
     fn emit(&mut self, Flight { prompt, mut outcome, frames, .. }: Flight) -> Result<(), Fault> {
         let counts: Vec<_> = frames.iter().map(|frames| frames.len() as u64).collect();
         for (capture, frames) in frames.into_iter().enumerate() {
-            outcome
-                .frames
-                .insert(self.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
+            outcome.frames.insert(
+                self.shared.plan.captures[capture].name.clone(),
+                (self.totals.frames[capture], counts[capture]),
+            );
             for (origin, held) in frames {
-                let frame = Frame { capture, origin, values: self.store.take(held).map_err(spill_fault)? };
+                let frame = Frame { capture, origin, values: self.shared.store.take(held).map_err(spill_fault)? };
                 self.each_sink(|sink| sink.frame(&prompt, &frame))?;
             }
         }
         self.each_sink(|sink| sink.finish_prompt(&prompt, &mut outcome))?;
 
-        let Totals { prompts, failed, usage, frames } = &mut self.totals;
+        let Totals { prompts, failed, usage, first_tokens, frames } = &mut self.totals;
+        *first_tokens += outcome.latency.first_token;
         *prompts += 1;
         *failed += u64::from(outcome.error.is_some());
         usage.prompt += outcome.usage.prompt;

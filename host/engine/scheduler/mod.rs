@@ -153,7 +153,6 @@ impl Scheduler {
     }
 
     /// Appends tokens to an idle sequence.
-    #[cfg(test)]
     pub fn extend(&mut self, id: TaskId, tokens: &[Token]) {
         if let Some(resident) = self.residents.iter_mut().find(|resident| resident.sequence.id == id) {
             resident.sequence.tokens.extend(tokens);

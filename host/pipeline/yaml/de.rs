@@ -27,6 +27,17 @@ impl<S: Serialize, L: Serialize, M: Serialize> Serialize for Shape<S, L, M> {
     }
 }
 
+impl<T> Shape<T, Vec<T>, Never> {
+    /// One, or a list of them.
+    pub fn as_slice(&self) -> &[T] {
+        match self {
+            Self::Scalar(one) => std::slice::from_ref(one),
+            Self::List(list) => list,
+            Self::Map(never) => match *never {},
+        }
+    }
+}
+
 /// For the forms of a [`Shape`] that are not allowed.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub enum Never {}

@@ -1,0 +1,212 @@
+//! Choosing a sequence's next token. This is the part of generation that runs beside the decode:
+//! whatever can change what the model is fed. What only ends the text early is in the job.
+
+mod ramp;
+mod thoughts;
+
+use std::sync::Arc;
+
+pub use ramp::EogRamp;
+use serde::{Deserialize, Serialize};
+pub(super) use thoughts::Split;
+pub use thoughts::Thinking;
+
+use self::ramp::Boundary;
+use self::thoughts::Thoughts;
+use super::Finish;
+use crate::llama::{Chain, Error, Model, Sampler, Special, Token};
+use crate::prompt::Utf8Stream;
+
+/// How to generate.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Generation {
+    /// The most tokens in the answer; thoughts have their own budget. Without it, generation runs
+    /// to an end-of-generation token or a full context.
+    pub max_tokens: Option<usize>,
+    /// How each token is chosen.
+    pub sampler: Chain,
+    /// With a prompt's number, all that its random stream depends on.
+    pub seed: u64,
+    /// The answer ends before the first of these. None may be empty.
+    pub stop: Vec<String>,
+    /// The answer ends after the first section between these markers.
+    pub tool_calls: Option<Markers>,
+    /// Eases the answer to an end as it nears `max_tokens`.
+    pub eog_ramp: Option<EogRamp>,
+    /// Report each token's log-probability, with this many of the likeliest.
+    pub logprobs: Option<usize>,
+    /// Keeps thoughts apart from the answer.
+    pub thinking: Option<Thinking>,
+}
+
+impl Generation {
+    /// Generation by `sampler` with no limit, seed 0 and nothing else set.
+    pub fn new(sampler: Chain) -> Self {
+        Self {
+            max_tokens: None,
+            sampler,
+            seed: 0,
+            stop: Vec::new(),
+            tool_calls: None,
+            eog_ramp: None,
+            logprobs: None,
+            thinking: None,
+        }
+    }
+
+    /// The most tokens that it can add to a prompt, short of markers, if there is a limit.
+    pub(super) fn most_tokens(&self) -> Option<usize> {
+        Some(self.max_tokens?.saturating_add(self.thinking.as_ref().map_or(Some(0), |thinking| thinking.budget)?))
+    }
+}
+
+/// The texts around a section. Neither is empty.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Markers {
+    /// Opens it.
+    pub open: String,
+    /// Closes it.
+    pub close: String,
+}
+
+/// A token's log-probability under the model itself, before any bias or sampler stage.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Logprob {
+    /// The token.
+    pub token_id: Token,
+    /// Its text, with U+FFFD for part of a character.
+    pub text: String,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// For a generated token, the likeliest tokens in its place, likeliest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub top: Vec<Logprob>,
+}
+
+/// A generated token.
+#[derive(Debug)]
+pub(super) struct Sampled {
+    pub position: usize,
+    pub token: Token,
+    /// The characters that it completes.
+    pub piece: String,
+    /// What it adds to the answer and to the thoughts.
+    pub split: Split,
+    pub is_thought: bool,
+    pub logprob: Option<Logprob>,
+}
+
+/// What a sequence does next.
+pub(super) enum Next {
+    Token(Sampled),
+    /// Feeds the marker that closes a thought block.
+    Inject(Vec<Token>),
+    End(Finish),
+}
+
+pub(super) struct Generator {
+    settings: Arc<Generation>,
+    model: Model,
+    sampler: Sampler,
+    utf8: Utf8Stream,
+    thoughts: Thoughts,
+    boundary: Boundary,
+    /// Off while the model finishes a thought that the prompt began: a grammar is for the answer.
+    constrained: bool,
+    length: usize,
+    context: usize,
+}
+
+impl Generator {
+    pub fn new(
+        settings: Arc<Generation>,
+        model: &Model,
+        number: u64,
+        prompt: &[Token],
+        context: usize,
+    ) -> Result<Self, Error> {
+        let thoughts = Thoughts::new(settings.thinking.clone(), model, prompt);
+        Ok(Self {
+            sampler: settings.sampler.start(settings.seed, number, prompt)?,
+            model: model.clone(),
+            utf8: Utf8Stream::default(),
+            constrained: !thoughts.is_inside(),
+            thoughts,
+            boundary: Boundary::default(),
+            length: prompt.len(),
+            context,
+            settings,
+        })
+    }
+
+    /// Whether there is no room for another token. The last one must fit the context too, since
+    /// it may be fed back for its frame.
+    pub fn is_full(&self) -> bool {
+        self.length >= self.context || self.settings.max_tokens.is_some_and(|cap| self.thoughts.answer_tokens() >= cap)
+    }
+
+    /// Decides from the logits of the sequence's last token.
+    pub fn next(&mut self, logits: &[f32]) -> Result<Next, Error> {
+        if let Some(marker) = self.thoughts.overdue_marker() {
+            return self.inject(&marker);
+        }
+        let ramp = self.settings.eog_ramp.zip(self.settings.max_tokens).filter(|_| !self.thoughts.is_inside());
+        let bias = ramp.map_or(0.0, |(ramp, cap)| ramp.bias(self.thoughts.answer_tokens() + 1, cap, self.boundary));
+        let token = self.sampler.sample(logits, bias, self.constrained)?;
+        if self.model.is_end_of_generation(token) {
+            return Ok(Next::End(if bias > 0.0 { Finish::Length } else { Finish::Eos }));
+        }
+        self.sampler.accept(token, self.constrained)?;
+
+        let (piece, is_thought) = (self.utf8.push(self.model.piece(token)?), self.thoughts.is_inside());
+        let split = self.thoughts.push(&piece);
+        self.boundary.advance(&split.answer, self.utf8.is_mid_character());
+        self.constrained |= !self.thoughts.is_inside();
+        self.length += 1;
+        let logprob = self.settings.logprobs.map(|top| logprob(&self.model, logits, token, top));
+        Ok(Next::Token(Sampled { position: self.length - 1, token, piece, split, is_thought, logprob }))
+    }
+
+    /// The text that was held back in case it began a marker.
+    pub fn finish(mut self) -> Split {
+        self.thoughts.flush()
+    }
+
+    fn inject(&mut self, marker: &str) -> Result<Next, Error> {
+        let tokens = self.model.tokenize_fragment(marker, Special { add: false, parse: true })?;
+        if tokens.is_empty() || self.length + tokens.len() > self.context {
+            return Ok(Next::End(Finish::Length));
+        }
+        tokens.iter().try_for_each(|&token| self.sampler.accept(token, false))?;
+        self.thoughts.close();
+        (self.utf8, self.constrained) = (Utf8Stream::default(), true);
+        self.length += tokens.len();
+        Ok(Next::Inject(tokens))
+    }
+}
+
+fn logprob(model: &Model, logits: &[f32], token: Token, top: usize) -> Logprob {
+    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let total = logits.iter().map(|logit| f64::from((logit - highest).exp())).sum::<f64>().ln() as f32;
+    let entry = |token: Token| {
+        // JSON has no minus infinity.
+        let logprob = (logits[token as usize] - highest - total).max(f32::MIN);
+        Logprob { token_id: token, text: model.token_text(token).into_owned(), logprob, top: Vec::new() }
+    };
+    let likelier = |a: &Token, b: &Token| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+    let mut tokens: Vec<_> = (0..if top > 0 { logits.len() as Token } else { 0 }).collect();
+    if top < tokens.len() {
+        tokens.select_nth_unstable_by(top, likelier);
+        tokens.truncate(top);
+    }
+    tokens.sort_unstable_by(likelier);
+    Logprob { top: tokens.into_iter().map(entry).collect(), ..entry(token) }
+}
+
+/// The length of the longest end of `text` that starts `marker` without being all of it.
+pub(super) fn partial_match(text: &str, marker: &str) -> usize {
+    let longest = text.len().min(marker.len().saturating_sub(1));
+    (1..=longest).rev().find(|&length| marker.get(..length).is_some_and(|start| text.ends_with(start))).unwrap_or(0)
+}

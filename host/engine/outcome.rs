@@ -1,0 +1,142 @@
+//! What a job reports of each prompt.
+
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::{Frame, Logprob};
+use crate::llama::Token;
+use crate::prompt::Columns;
+
+/// What became of a prompt: a line of `results.jsonl`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Its number in the input.
+    pub prompt: u64,
+    /// The value of its id column, or null.
+    pub id: Json,
+    /// Its row.
+    pub columns: Columns,
+    /// The tokens that the model saw.
+    pub prompt_token_ids: Vec<Token>,
+    /// Their text.
+    pub prompt_tokens: Vec<String>,
+    /// For each capture, the index of the prompt's first frame and the number of its frames.
+    pub frames: IndexMap<String, (u64, u64)>,
+    /// Token counts.
+    pub usage: Usage,
+    /// What plugins attached, by their names.
+    pub plugins: serde_json::Map<String, Json>,
+    /// What was generated, unless the plan does not generate or the prompt failed.
+    #[serde(flatten)]
+    pub answer: Option<Answer>,
+    /// How long generation took. It is not stored, so that a rerun gives the same bytes.
+    #[serde(skip)]
+    pub latency: Latency,
+    /// Why it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// Token counts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// In the prompt.
+    pub prompt: u64,
+    /// Generated, thoughts included.
+    pub generated: u64,
+    /// Generated inside thought blocks.
+    pub thinking: u64,
+}
+
+/// What was generated for a prompt.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Answer {
+    /// The answer, without thoughts, markers or a stop string.
+    pub text: String,
+    /// What was inside thought blocks.
+    pub thoughts: String,
+    /// Every token that the model chose, but the one that ended generation.
+    pub token_ids: Vec<Token>,
+    /// Their text.
+    pub tokens: Vec<String>,
+    /// Why it ended.
+    pub finish: Finish,
+    /// The plugin that halted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped_by: Option<StoppedBy>,
+    /// For each token, if asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logprobs: Option<Vec<Logprob>>,
+    /// Tokens that were fed to the model to close a thought block.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub injected: Vec<Injected>,
+}
+
+/// Why generation ended.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    /// The model ended it.
+    #[default]
+    Eos,
+    /// A stop string appeared.
+    Stop,
+    /// `max_tokens`, the soft landing, or a full context.
+    Length,
+    /// A tool call closed.
+    ToolCall,
+    /// A plugin halted it.
+    Plugin,
+}
+
+/// A plugin's halt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoppedBy {
+    /// The plugin's name in the pipeline.
+    pub plugin: String,
+    /// What it said.
+    pub reason: String,
+}
+
+/// Tokens that the model was fed without having chosen them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Injected {
+    /// The first one's ordinal in the sequence.
+    pub position: usize,
+    /// The tokens.
+    pub token_ids: Vec<Token>,
+}
+
+/// Times from a prompt's first step.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Latency {
+    /// To the choice of its first token.
+    pub first_token: Duration,
+    /// To that of its last.
+    pub total: Duration,
+}
+
+/// A piece of a generation, as it happens. A prompt's steps add up to its [`Answer`].
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// The prompt's number.
+    pub prompt: u64,
+    /// The token. A last step has none if it only says that generation has ended.
+    pub token: Option<Token>,
+    /// What can now be shown of the answer. Part of a character or of a stop string comes later, or never.
+    pub text: String,
+    /// What can now be shown of the thoughts.
+    pub thoughts: String,
+    /// The token's log-probability, if asked for.
+    pub logprob: Option<Logprob>,
+    /// The token's frames, as computed.
+    pub frames: Vec<Frame>,
+    /// On the last step, why generation ended.
+    pub finish: Option<Finish>,
+}

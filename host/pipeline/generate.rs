@@ -1,0 +1,260 @@
+//! `generate`, as it is written and resolved against a model.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::cursor::Cursor;
+use super::yaml::{Never, Shape};
+use super::{Problem, read_text};
+use crate::engine::{EogRamp, Generation, Markers, Thinking};
+use crate::llama::{self, Chain, Grammar, Memory, Model, Special, Stage, Token};
+use crate::prompt::thought_markers;
+
+const MAX_LOGPROBS: usize = 1000;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GenerateSpec {
+    pub max_tokens: Option<usize>,
+    pub sampler: Option<Vec<StageSpec>>,
+    pub seed: Option<u64>,
+    pub stop: Option<Shape<String, Vec<String>, Never>>,
+    pub tool_calls: Option<Markers>,
+    pub eog_ramp: Option<EogRamp>,
+    pub logprobs: Option<usize>,
+    pub thinking: Option<ThinkingSpec>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ThinkingSpec {
+    budget: Option<usize>,
+    open: Option<String>,
+    close: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum StageSpec {
+    Greedy,
+    Temperature(f32),
+    TopK(usize),
+    TopP(Shape<f32, Never, CutSpec>),
+    MinP(Shape<f32, Never, CutSpec>),
+    Typical(Shape<f32, Never, CutSpec>),
+    Penalties {
+        last_n: Option<i64>,
+        repeat: Option<f32>,
+        frequency: Option<f32>,
+        presence: Option<f32>,
+    },
+    Dry {
+        multiplier: Option<f32>,
+        base: Option<f32>,
+        allowed_length: Option<usize>,
+        last_n: Option<i64>,
+        breakers: Option<Vec<String>>,
+    },
+    Xtc {
+        probability: Option<f32>,
+        threshold: Option<f32>,
+        min_keep: Option<usize>,
+    },
+    Mirostat {
+        tau: Option<f32>,
+        eta: Option<f32>,
+    },
+    /// Biases stay text, because JSON could not record `-.inf`.
+    LogitBias(IndexMap<String, String>),
+    Grammar(GrammarSpec),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CutSpec {
+    p: f32,
+    min_keep: Option<usize>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GrammarSpec {
+    gbnf: Option<String>,
+    json_schema: Option<Json>,
+    pub file: Option<PathBuf>,
+    root: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    trigger_patterns: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    trigger_tokens: Vec<String>,
+}
+
+/// What `generate` is resolved against.
+pub struct Resolver<'a> {
+    pub model: &'a Model,
+    pub base: &'a Path,
+    /// The text of the chat template in force.
+    pub template: Option<String>,
+}
+
+impl Resolver<'_> {
+    /// `spec.seed` must have been drawn if it was not written.
+    pub fn generation(&self, spec: &GenerateSpec, at: &Cursor) -> Result<Generation, Problem> {
+        if at.check(self.model.graph())?.memory() == Memory::Bidirectional {
+            return Err(at.problem("this model is an encoder, and cannot generate"));
+        }
+        let mut generation = Generation::new(self.chain(spec.sampler.as_deref(), &at.key("sampler"))?);
+        generation.max_tokens = spec.max_tokens;
+        generation.seed = spec.seed.unwrap_or_default();
+        generation.stop = spec.stop.iter().flat_map(Shape::as_slice).cloned().collect();
+        if let Some(index) = generation.stop.iter().position(String::is_empty) {
+            return Err(at.key("stop").key(index).problem("a stop string cannot be empty"));
+        }
+        generation.tool_calls =
+            spec.tool_calls.clone().map(|markers| checked(markers, &at.key("tool_calls"))).transpose()?;
+        generation.thinking = self.thinking(spec.thinking.as_ref(), &at.key("thinking"))?;
+        generation.logprobs = spec.logprobs;
+        if spec.logprobs > Some(MAX_LOGPROBS) {
+            return Err(at
+                .key("logprobs")
+                .problem(format!("at most {MAX_LOGPROBS} log-probabilities are reported for a token")));
+        }
+        generation.eog_ramp = spec.eog_ramp;
+        match spec.eog_ramp {
+            Some(ramp) if !(0.0..1.0).contains(&ramp.start) => Err(at
+                .key("eog_ramp")
+                .key("start")
+                .problem("`start` is a share of `max_tokens`: at least 0, and below 1")),
+            Some(ramp) if !(0.0..=f32::MAX).contains(&ramp.max_bias) => {
+                Err(at.key("eog_ramp").key("max_bias").problem("`max_bias` must be finite, and at least 0"))
+            }
+            _ => Ok(generation),
+        }
+    }
+
+    fn thinking(&self, spec: Option<&ThinkingSpec>, at: &Cursor) -> Result<Option<Thinking>, Problem> {
+        let ThinkingSpec { budget, open, close } = spec.cloned().unwrap_or_default();
+        let found = self.template.as_deref().and_then(thought_markers);
+        let (open, close) = (open.or(found.map(|it| it.0.into())), close.or(found.map(|it| it.1.into())));
+        match open.zip(close) {
+            Some((open, close)) => Ok(Some(Thinking { markers: checked(Markers { open, close }, at)?, budget })),
+            None if spec.is_none() => Ok(None),
+            None => Err(at
+                .problem("the chat template has no thought markers that tapline knows")
+                .help("name both, as in {open: <think>, close: </think>}")),
+        }
+    }
+
+    fn chain(&self, specs: Option<&[StageSpec]>, at: &Cursor) -> Result<Chain, Problem> {
+        let stage = |(index, spec)| self.stage(spec, &at.key(index));
+        let stages =
+            specs.unwrap_or(&[StageSpec::Greedy]).iter().enumerate().map(stage).collect::<Result<Vec<_>, _>>()?;
+        Chain::new(self.model, &stages).map_err(|error| match error {
+            llama::Error::Stage { index, problem } => at.key(index).problem(problem),
+            other => at.problem(other),
+        })
+    }
+
+    fn stage(&self, spec: &StageSpec, at: &Cursor) -> Result<Stage, Problem> {
+        let cut = |spec: &Shape<f32, Never, CutSpec>, stage: fn(f32, usize) -> Stage| match *spec {
+            Shape::Scalar(p) => stage(p, 1),
+            Shape::Map(CutSpec { p, min_keep }) => stage(p, min_keep.unwrap_or(1)),
+            Shape::List(ref never) => match *never {},
+        };
+        let window = |last_n: Option<i64>, default| match last_n.unwrap_or(default) {
+            -1 => Ok(usize::MAX),
+            length => usize::try_from(length).map_err(|_| at.problem("`last_n` is a number of tokens, or -1 for all")),
+        };
+        Ok(match *spec {
+            StageSpec::Greedy => Stage::Greedy,
+            StageSpec::Temperature(temperature) => Stage::Temperature(temperature),
+            StageSpec::TopK(k) => Stage::TopK(k),
+            StageSpec::TopP(ref spec) => cut(spec, |p, min_keep| Stage::TopP { p, min_keep }),
+            StageSpec::MinP(ref spec) => cut(spec, |p, min_keep| Stage::MinP { p, min_keep }),
+            StageSpec::Typical(ref spec) => cut(spec, |p, min_keep| Stage::Typical { p, min_keep }),
+            StageSpec::Penalties { last_n, repeat, frequency, presence } => Stage::Penalties {
+                last_n: window(last_n, 64)?,
+                repeat: repeat.unwrap_or(1.0),
+                frequency: frequency.unwrap_or(0.0),
+                presence: presence.unwrap_or(0.0),
+            },
+            StageSpec::Dry { multiplier, base, allowed_length, last_n, ref breakers } => Stage::Dry {
+                multiplier: multiplier.unwrap_or(0.8),
+                base: base.unwrap_or(1.75),
+                allowed_length: allowed_length.unwrap_or(2),
+                last_n: window(last_n, -1)?,
+                breakers: breakers.clone().unwrap_or_else(|| ["\n", ":", "\"", "*"].map(String::from).into()),
+            },
+            StageSpec::Xtc { probability, threshold, min_keep } => Stage::Xtc {
+                probability: probability.unwrap_or(0.5),
+                threshold: threshold.unwrap_or(0.1),
+                min_keep: min_keep.unwrap_or(1),
+            },
+            StageSpec::Mirostat { tau, eta } => Stage::Mirostat { tau: tau.unwrap_or(5.0), eta: eta.unwrap_or(0.1) },
+            StageSpec::LogitBias(ref biases) => {
+                let bias = |(token, bias): (&String, &String)| {
+                    let at = at.key("logit_bias").key(token);
+                    let value = bias
+                        .replace(".inf", "inf")
+                        .parse()
+                        .map_err(|_| at.problem("expected a number, or -.inf to ban the token"))?;
+                    Ok((self.token(token, &at)?, value))
+                };
+                Stage::LogitBias(biases.iter().map(bias).collect::<Result<_, Problem>>()?)
+            }
+            StageSpec::Grammar(ref spec) => Stage::Grammar(self.grammar(spec, &at.key("grammar"))?),
+        })
+    }
+
+    fn grammar(&self, spec: &GrammarSpec, at: &Cursor) -> Result<Grammar, Problem> {
+        let from_schema = |schema: &Json, key| {
+            at.forbid(&[("root", spec.root.is_some())], "with a JSON schema")?;
+            at.key(key).check(Grammar::from_json_schema(schema))
+        };
+        let mut grammar = match (&spec.gbnf, &spec.json_schema, &spec.file) {
+            (Some(gbnf), None, None) => Grammar::new(gbnf),
+            (None, Some(schema), None) => from_schema(schema, "json_schema")?,
+            (None, None, Some(file)) => match at.key("file").check(read_text(&self.base.join(file)))? {
+                text if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) => {
+                    from_schema(&at.key("file").check(serde_json::from_str(&text))?, "file")?
+                }
+                text => Grammar::new(text),
+            },
+            _ => return Err(at.problem("a grammar needs exactly one of `gbnf`, `json_schema` and `file`")),
+        };
+        grammar.root = spec.root.clone().unwrap_or(grammar.root);
+        for (index, pattern) in spec.trigger_patterns.iter().enumerate() {
+            grammar
+                .trigger_patterns
+                .push(at.key("trigger_patterns").key(index).check(regex::bytes::Regex::new(pattern))?);
+        }
+        for (index, token) in spec.trigger_tokens.iter().enumerate() {
+            grammar.trigger_tokens.push(self.token(token, &at.key("trigger_tokens").key(index))?);
+        }
+        Ok(grammar)
+    }
+
+    /// An id, or the text of one token.
+    fn token(&self, written: &str, at: &Cursor) -> Result<Token, Problem> {
+        if let Ok(token) = written.parse() {
+            return at.check(self.model.check_token(token)).map(|()| token);
+        }
+        match at.check(self.model.tokenize_fragment(written, Special { add: false, parse: true }))?[..] {
+            [token] => Ok(token),
+            ref tokens => Err(at
+                .problem(format!("{written:?} is not one token, but {tokens:?}"))
+                .help("give one token's text, or an id")),
+        }
+    }
+}
+
+fn checked(markers: Markers, at: &Cursor) -> Result<Markers, Problem> {
+    if markers.open.is_empty() || markers.close.is_empty() {
+        Err(at.problem("a marker cannot be empty"))
+    } else {
+        Ok(markers)
+    }
+}

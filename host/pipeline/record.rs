@@ -1,0 +1,65 @@
+//! A pipeline as the manifest records it.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value as Json;
+
+use super::ModelChoice;
+use super::generate::StageSpec;
+use super::spec::{SelectorSpec, Spec};
+use super::yaml::Shape;
+use crate::engine::Point;
+use crate::models::Source;
+
+/// Keys that hold users' own data, in which a null means something.
+const DATA: [&str; 3] = ["items", "tools", "json_schema"];
+
+/// With absolute paths, and with the defaults that decide what a row is.
+pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
+    let absolute = |path: &Path| std::path::absolute(base.join(path)).unwrap_or_else(|_| base.join(path));
+    let fix_text = |path: &mut String| *path = absolute(path.as_ref()).to_string_lossy().into_owned();
+    let fix = |path: &mut Option<PathBuf>| *path = path.as_deref().map(absolute);
+
+    let mut spec = spec.clone();
+    spec.model.weights = model.source.is_checkpoint().then_some(model.weights);
+    if !matches!(model.source, Source::Hub { .. }) {
+        fix_text(&mut spec.model.source);
+    }
+    match &mut spec.prompts.file {
+        Some(Shape::Scalar(file)) => fix_text(file),
+        Some(Shape::List(files)) => files.iter_mut().for_each(fix_text),
+        _ => {}
+    }
+    if let Some(Shape::Map(chat)) = &mut spec.prompts.chat {
+        fix(&mut chat.template);
+    }
+    for stage in spec.generate.iter_mut().flat_map(|generate| generate.sampler.iter_mut().flatten()) {
+        if let StageSpec::Grammar(grammar) = stage {
+            fix(&mut grammar.file);
+        }
+    }
+    fix(&mut spec.output.dir);
+    for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {
+        capture.point = capture.point.or(capture.tensor.is_none().then_some(Point::ResidPost));
+        capture.tokens.get_or_insert(Shape::Scalar(SelectorSpec::Last));
+    }
+    // Through text, so that an `f32` of 0.8 is not widened to 0.800000011920929.
+    let mut record = serde_json::to_string(&spec).and_then(|text| serde_json::from_str(&text)).unwrap_or_default();
+    drop_nulls(&mut record);
+    record
+}
+
+/// Removes the keys that were not written.
+fn drop_nulls(value: &mut Json) {
+    match value {
+        Json::Object(entries) => {
+            entries.retain(|_, value| !value.is_null());
+            entries
+                .iter_mut()
+                .filter(|(key, _)| !DATA.contains(&key.as_str()))
+                .for_each(|(_, value)| drop_nulls(value));
+        }
+        Json::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,185 @@
+//! From messages to the tokens that a chat model expects.
+
+mod control;
+mod template;
+mod to_json;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde_json::{Value as Json, json};
+pub use template::{ChatTemplate, thought_markers};
+
+use self::control::Controls;
+use super::recipe::Body;
+use super::{Columns, Error, Template};
+use crate::llama::Model;
+
+/// Stands for a message's content when we look for where the template puts it.
+const PROBE: &str = "\u{FDD0}\u{FDD1}";
+
+/// How messages become a prompt.
+#[derive(Debug, Clone)]
+pub struct Chat {
+    /// The model's template, or an override.
+    pub template: ChatTemplate,
+    /// A system message over the row's columns. One that comes out empty is left out.
+    pub system: Option<Template>,
+    /// The template's `enable_thinking`.
+    pub thinking: Option<bool>,
+    /// The template's `tools`.
+    pub tools: Option<Vec<Json>>,
+    controls: Arc<Controls>,
+}
+
+/// Where a message's content is in a prompt's text.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Turn {
+    /// Its role.
+    pub role: String,
+    /// Its bytes, without the template's headers. `None` if the template moves it beyond tracing.
+    pub content: Option<Range<usize>>,
+}
+
+impl Chat {
+    /// Chat by `template`, with nothing else set.
+    pub fn new(model: &Model, template: ChatTemplate) -> Result<Self, Error> {
+        Ok(Self { template, system: None, thinking: None, tools: None, controls: Arc::new(Controls::new(model)?) })
+    }
+
+    /// Chat by the model's own template.
+    pub fn of(model: &Model) -> Result<Self, Error> {
+        let missing = || Error::Template("the model has no chat template; give one as `prompts.chat.template`".into());
+        Self::new(model, ChatTemplate::new(&model.chat_template(false).ok_or_else(missing)?)?)
+    }
+
+    /// Renders a conversation. If it ends with the assistant's message, that is left open for the
+    /// model to go on with. Otherwise a generation prompt follows.
+    pub(super) fn body(
+        &self,
+        model: &Model,
+        messages: Vec<Json>,
+        columns: &Columns,
+        add_special: bool,
+        with_turns: bool,
+    ) -> Result<Body, Error> {
+        let messages = self.with_system(messages, columns)?;
+        let roles = messages.iter().enumerate().map(check_message).collect::<Result<Vec<_>, _>>()?;
+        let is_open = roles.last().ok_or_else(|| Error::Column("there are no messages".into()))? == "assistant";
+        let mut input = json!({"messages": messages, "tools": self.tools});
+        let stand_ins = self.controls.escape(&mut input, self.template.source())?;
+        let conversation = Conversation { template: &self.template, variables: self.variables(model, input, !is_open) };
+
+        let whole = conversation.render(None)?;
+        let end = match is_open {
+            true => conversation.content(&whole, roles.len() - 1)?.map(|content| content.end),
+            false => Some(whole.len()),
+        };
+        let end = end.ok_or_else(|| {
+            Error::Template("the template hides where the last message ends, so it cannot be left open".into())
+        })?;
+
+        // The template's own BOS counts as the one that the tokenizer adds, so there is just one.
+        let (mut before, mut start) = (if add_special { model.affixes()?.0.to_vec() } else { Vec::new() }, 0);
+        let bos: String = before.iter().map(|&token| model.token_text(token)).collect();
+        if whole[..end].starts_with(&bos) {
+            start = bos.len();
+        } else if whole.trim_start().starts_with(&bos) {
+            before.clear();
+        }
+
+        let restored = |offset: usize| stand_ins.restore(&whole[start..offset.clamp(start, end)]).len();
+        let turn = |(index, role)| {
+            Ok(Turn {
+                role,
+                content: conversation.content(&whole, index)?.map(|it| restored(it.start)..restored(it.end)),
+            })
+        };
+        let turns = roles.into_iter().enumerate().filter(|_| with_turns).map(turn).collect::<Result<_, Error>>()?;
+        let rendered = &whole[start..end];
+        Ok(Body {
+            text: stand_ins.restore(rendered),
+            tokens: stand_ins.tokenize(model, rendered)?,
+            before,
+            after: Vec::new(),
+            turns,
+        })
+    }
+
+    fn with_system(&self, mut messages: Vec<Json>, columns: &Columns) -> Result<Vec<Json>, Error> {
+        let system = self.system.as_ref().map(|system| system.render(columns)).transpose()?;
+        if let Some(system) = system.filter(|system| !system.is_empty()) {
+            if messages.first().is_some_and(|first| first["role"] == "system") {
+                return Err(Error::Column(
+                    "the row has a system message, and `prompts.chat.system` gives another".into(),
+                ));
+            }
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        Ok(messages)
+    }
+
+    fn variables(&self, model: &Model, input: Json, add_generation_prompt: bool) -> Columns {
+        let mut variables = if let Json::Object(variables) = input { variables } else { Columns::new() };
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
+        variables.extend(self.thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
+        for (name, token) in [("bos_token", model.bos()), ("eos_token", model.eos())] {
+            variables.extend(token.map(|token| (name.into(), model.token_text(token).into())));
+        }
+        variables
+    }
+}
+
+/// A message's role, if the message is one that a template can render without losing any of it.
+fn check_message((index, message): (usize, &Json)) -> Result<String, Error> {
+    let is_text = |part: &Json| part["type"] == "text" && part["text"].is_string();
+    let has_content = match &message["content"] {
+        Json::Array(parts) => parts.iter().all(is_text),
+        Json::Null => message["tool_calls"].is_array(),
+        content => content.is_string(),
+    };
+    let role = message["role"].as_str().filter(|_| has_content).map(str::to_owned);
+    role.ok_or_else(|| Error::Column(format!("message {index} needs a `role` and a `content`, both text")))
+}
+
+struct Conversation<'a> {
+    template: &'a ChatTemplate,
+    variables: Columns,
+}
+
+impl Conversation<'_> {
+    /// With `probed`, that message's content is replaced by [`PROBE`].
+    fn render(&self, probed: Option<usize>) -> Result<String, Error> {
+        let Some(index) = probed else { return self.template.render(&self.variables) };
+        let mut variables = self.variables.clone();
+        let content = &mut variables["messages"][index]["content"];
+        *content = if content.is_array() { json!([{"type": "text", "text": PROBE}]) } else { PROBE.into() };
+        self.template.render(&variables)
+    }
+
+    /// Where a message's content is in `whole`: the part that changes when the content does.
+    /// Searching for it would be fooled by content such as "user", and by templates that trim.
+    fn content(&self, whole: &str, index: usize) -> Result<Option<Range<usize>>, Error> {
+        let probed = self.render(Some(index))?;
+        let same = |pair: &(char, char)| pair.0 == pair.1;
+        let start: usize = whole.chars().zip(probed.chars()).take_while(same).map(|(c, _)| c.len_utf8()).sum();
+        let ends = whole[start..].chars().rev().zip(probed[start..].chars().rev());
+        let tail: usize = ends.take_while(same).map(|(c, _)| c.len_utf8()).sum();
+        let (changed, replacement) = (start..whole.len() - tail, &probed[start..probed.len() - tail]);
+
+        // A template may treat content specially, as when it lifts a thought block out of it.
+        let typed =
+            self.variables["messages"][index]["content"].as_str().map(str::trim).filter(|typed| !typed.is_empty());
+        let found = typed.and_then(|typed| {
+            let around = whole.floor_char_boundary(start.saturating_sub(typed.len()))
+                ..whole.ceil_char_boundary(changed.end + typed.len());
+            whole[around.clone()].rfind(typed).map(|offset| around.start + offset..around.start + offset + typed.len())
+        });
+        Ok(match replacement {
+            PROBE | "" if changed.is_empty() || replacement == PROBE => {
+                Some(changed).filter(|_| probed.contains(PROBE))
+            }
+            _ => found.or(Some(changed).filter(|_| replacement.ends_with(PROBE))),
+        })
+    }
+}

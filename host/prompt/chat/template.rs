@@ -1,0 +1,76 @@
+//! Chat templates, rendered as Transformers renders them.
+
+use std::sync::{Arc, LazyLock};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, Value};
+use regex::Regex;
+
+use super::to_json::to_json;
+use crate::prompt::template::{NAME, environment, failure};
+use crate::prompt::{Columns, Error};
+
+/// Pairs of markers around a thought block, by the models that use them.
+const THOUGHT_MARKERS: [(&str, &str); 4] = [
+    ("<think>", "</think>"),
+    ("<|channel>thought", "<channel|>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+];
+
+/// A compiled chat template.
+#[derive(Debug, Clone)]
+pub struct ChatTemplate {
+    environment: Arc<Environment<'static>>,
+    source: Arc<str>,
+}
+
+impl ChatTemplate {
+    /// Compiles a template.
+    pub fn new(source: &str) -> Result<Self, Error> {
+        // Transformers' `{% generation %}` only marks text for training masks.
+        static GENERATION: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("valid"));
+        let mut environment = environment();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
+        environment.add_filter("tojson", to_json);
+        // Python's answers, where minijinja's differ.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
+        environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+        environment.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+        });
+        // Jinja reads every kind of line break in a template as LF.
+        let source = source.replace("\r\n", "\n");
+        environment
+            .add_template_owned(NAME, GENERATION.replace_all(&source, "${1}with${2}").into_owned())
+            .map_err(failure)?;
+        Ok(Self { environment: Arc::new(environment), source: source.into() })
+    }
+
+    /// Renders it with variables such as `messages` and `add_generation_prompt`.
+    pub fn render(&self, variables: &Columns) -> Result<String, Error> {
+        let unset = ["tools", "documents"].map(|name| (name, Value::from(())));
+        let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
+        self.environment
+            .get_template(NAME)
+            .and_then(|it| it.render(Value::from_pairs(unset.into_iter().chain(given))))
+            .map_err(failure)
+    }
+
+    /// Its text.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+}
+
+/// The markers that open and close a thought block, if a template's text mentions a known one.
+pub fn thought_markers(source: &str) -> Option<(&'static str, &'static str)> {
+    THOUGHT_MARKERS.into_iter().find(|(open, close)| source.contains(open) || source.contains(close))
+}
+
+pub(super) fn invalid(message: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
