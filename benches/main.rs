@@ -1,6 +1,7 @@
 //! Speed and memory as ratios within one run, through the real command. See docs/benchmarks.md.
 
 mod capture;
+mod generation;
 mod harness;
 
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ struct Arguments {
 enum Name {
     Capture,
     Memory,
+    Streams,
 }
 
 fn main() {
@@ -35,6 +37,7 @@ fn main() {
         match name {
             Name::Capture => capture::speed(&bench, arguments.statements.as_deref()),
             Name::Memory => capture::memory(&bench),
+            Name::Streams => generation::streams(&bench),
         }
     }
 }

@@ -2,7 +2,9 @@
 
 mod bare_graph;
 mod capture;
+mod chat;
 mod families;
+mod generation;
 mod hub;
 mod import;
 mod library;
@@ -10,4 +12,6 @@ mod mistakes;
 mod prompt_files;
 mod reference;
 mod run_folder;
+mod sampling;
 mod support;
+mod thinking;

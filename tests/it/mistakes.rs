@@ -57,6 +57,31 @@ fn layers_points_and_tensors() {
 }
 
 #[test]
+fn generation() {
+    let tails = [
+        "capture: {x: {layers: 0, tokens: generated}}",
+        "generate: {sampler: [{top-k: 4}]}",
+        "generate: {sampler: [{top_k: 4, top_p: 0.9}]}",
+        "generate: {sampler: [{top_p: 95}]}",
+        "generate: {sampler: [{penalties: {window: 8}}]}",
+        "generate: {sampler: [greedy, {top_k: 4}]}",
+        "generate: {sampler: [{logit_bias: {ab: 1}}]}",
+        "generate: {sampler: [{grammar: {gbnf: 'root ::= ('}}]}",
+        "generate: {sampler: [{grammar: {gbnf: 'root ::= word'}}]}",
+        "generate: {sampler: [{grammar: {gbnf: 'start ::= [a]'}}]}",
+        "generate: {sampler: [{grammar: {gbnf: 'root ::= root [a]'}}]}",
+        "generate: {sampler: [{grammar: {json_schema: {type: text}}}]}",
+        "generate: {sampler: [{grammar: {json_schema: {type: string, pattern: '^(?=a)a$'}}}]}",
+        "generate: {stop: [a, '']}",
+        "generate: {eog_ramp: {start: 75}}",
+        "generate: {thinking: {budget: 8}}",
+    ];
+    insta::assert_snapshot!(messages(&Work::with_tiny_model(), &tails));
+    let deep = format!("generate.sampler=[{{grammar: {{gbnf: 'root ::= {}'}}}}]", "(".repeat(100_000));
+    assert_mentions(&Work::with_tiny_model().refused(2, HEAD, &[&deep]), &["nested over"]);
+}
+
+#[test]
 fn overrides() {
     let (work, yaml) = (Work::with_tiny_model(), format!("{HEAD}capture: {{x: {{layers: [0]}}}}"));
     let sets = [

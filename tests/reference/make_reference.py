@@ -152,7 +152,78 @@ def write_tiny_llama3() -> Path:
     return folder
 
 
+def turns(*contents: Any) -> list[dict[str, Any]]:
+    """Messages of the user and the assistant in turn."""
+    return [{"role": ("user", "assistant")[index % 2], "content": content} for index, content in enumerate(contents)]
+
+
+def greedy_answers() -> list[dict[str, Any]]:
+    model, tokenizer = load(SMOL)
+    conversations = [
+        turns("What is the capital of France?"),
+        turns("Write a Python function that squares a number."),
+        [{"role": "system", "content": "You reply like a pirate."}, *turns("Where is the café?")],
+        turns("My name is Zoë.", "Hello, Zoë!", "What is my name?"),
+        turns("List three animals 🦙"),
+    ]
+    answers = []
+    for messages in conversations:
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        out = model.generate(
+            **inputs, max_new_tokens=40, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        prompt = inputs["input_ids"][0].tolist()
+        tokens = out.sequences[0, len(prompt) :].tolist()
+        ended = tokens[-1] == tokenizer.eos_token_id
+        tokens = tokens[:-1] if ended else tokens
+        top = [logits[0].log_softmax(-1).topk(3).values.tolist() for logits in out.logits[: len(tokens)]]
+        answers.append(
+            {
+                "messages": messages,
+                "prompt_token_ids": prompt,
+                "token_ids": tokens,
+                # tapline drops a character that the limit cuts.
+                "text": tokenizer.decode(tokens).removesuffix("\ufffd"),
+                "finish": "eos" if ended else "length",
+                "top": np.round(top, 5).tolist(),
+            }
+        )
+    return answers
+
+
+def renderings() -> list[dict[str, Any]]:
+    """Conversations through chat.jinja."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    place = {"type": "string", "description": "A <town> & its café's \"name\"", "enum": []}
+    parameters = {"type": "object", "properties": {"place": place, "days": {"maximum": 1.5, "default": None}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    call = {"function": {"name": "weather", "arguments": {"place": "東京", "days": [1, True]}}}
+    called = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    cases: list[dict[str, Any]] = [
+        {"messages": turns("Hi")},
+        {"messages": [{"role": "system", "content": " Be kind. "}, *turns("  a < b\n")], "thinking": False},
+        {"messages": turns("2+2?", "<think>Add.</think>\n\n4", "Doubled?"), "thinking": True},
+        {"messages": turns([{"type": "text", "text": "One, "}, {"type": "text", "text": "two"}])},
+        {"messages": turns("Weather?") + called, "tools": tools},
+        {"messages": turns("Count.", "One, two,")},
+    ]
+    for case in cases:
+        is_open = case["messages"][-1]["role"] == "assistant"
+        case["text"] = tokenizer.apply_chat_template(
+            case["messages"],
+            tools=case.get("tools"),
+            chat_template=(HERE / "chat.jinja").read_text(),
+            add_generation_prompt=not is_open,
+            continue_final_message=is_open,
+            tokenize=False,
+            **({"enable_thinking": case["thinking"]} if "thinking" in case else {}),
+        )
+        case["ids"] = tokenizer(case["text"], add_special_tokens=False).input_ids
+    return cases
+
+
 def main() -> None:
+    write_json("chat.json", {"answers": greedy_answers(), "renderings": renderings()})
     write_states("smollm2", SMOL)
     write_states("gpt2", "openai-community/gpt2")
     write_states("tiny-llama3", write_tiny_llama3())

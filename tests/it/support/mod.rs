@@ -5,16 +5,21 @@ pub mod tiny;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ndarray::{Array3, ArrayView3, Axis};
 use serde_json::Value as Json;
+use tapline::engine::{Fault, Frame, Outcome, Sink};
 use tapline::llama::Model;
 use tapline::models::{self, Source, Weights};
+use tapline::prompt::Prompt;
 use tempfile::TempDir;
 
 pub const SMOL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const GPT2: &str = "hf:openai-community/gpt2";
+
+/// A pipeline for [`Work::with_flat_model`].
+pub const FLAT: &str = "model: {source: tiny.gguf}\nprompts: {items: [q]}";
 
 /// The relative L2 error within which two rows are equal.
 pub const TOLERANCE: f32 = 5e-3;
@@ -56,6 +61,13 @@ impl Work {
     pub fn with_tiny_model() -> Self {
         let work = Self::new();
         tiny::Tiny::new("llama").write(&work.path("tiny.gguf"));
+        work
+    }
+
+    /// Like [`Self::with_tiny_model`], but every logit is zero.
+    pub fn with_flat_model() -> Self {
+        let work = Self::new();
+        tiny::Tiny::flat().write(&work.path("tiny.gguf"));
         work
     }
 
@@ -229,4 +241,32 @@ pub fn ids(seed: u32, count: u32) -> Vec<i32> {
 /// A `--set` for prompts given as token ids.
 pub fn id_prompts(prompts: &[Vec<i32>]) -> String {
     format!("prompts.items={}", Json::from_iter(prompts.iter().map(|ids| serde_json::json!({"token_ids": ids}))))
+}
+
+/// A `--set` for a sampler that can only write `text`.
+pub fn forcing(text: &str) -> String {
+    format!(
+        "generate.sampler={}",
+        serde_json::json!([{"grammar": {"gbnf": format!("root ::= {}", Json::from(text))}}, "greedy"])
+    )
+}
+
+/// A sink that keeps all it is given. Clones share it.
+#[derive(Clone, Default)]
+pub struct Collect(pub Arc<Mutex<(Vec<Frame>, Vec<Outcome>)>>);
+
+impl Sink for Collect {
+    fn frame(&mut self, _: &Arc<Prompt>, frame: &Frame) -> Result<(), Fault> {
+        self.0.lock().unwrap().0.push(frame.clone());
+        Ok(())
+    }
+
+    fn finish_prompt(&mut self, _: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault> {
+        self.0.lock().unwrap().1.push(outcome.clone());
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
 }

@@ -38,6 +38,13 @@ impl Tiny {
         model
     }
 
+    /// A Llama whose logits are all zero.
+    pub fn flat() -> Self {
+        let mut model = Self::new("llama");
+        model.tensors.iter_mut().find(|(info, _)| info.name == "output_norm.weight").unwrap().1.fill(0.0);
+        model
+    }
+
     pub fn set(&mut self, key: &str, value: Value) -> &mut Self {
         self.metadata.retain(|(name, _)| name != key);
         self.metadata.push((key.into(), value));
