@@ -24,7 +24,7 @@ pub use error::Error;
 pub use graph::{Address, Graph, GraphNode, Layout, Op};
 pub use model::{GpuLayers, Model, ModelOptions};
 pub use options::{MAX_SEQUENCES, SessionOptions};
-pub use sampler::{Chain, Grammar, Sampler, Stage};
+pub use sampler::{Chain, Grammar, Grammars, Sampler, Stage};
 pub use session::{Armed, Session};
 pub use tap::{Flow, Pass, Phase, Tap, TapError, observe};
 pub use tensor::{Node, Rows, Tensor};

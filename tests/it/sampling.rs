@@ -31,6 +31,7 @@ fn each_truncating_stage_leaves_the_tokens_it_should() {
         ("{xtc: {probability: 1, threshold: 0.2}}", "bcd"),
         ("{mirostat: {tau: 1.1, eta: 0}}", "ab"),
         ("{logit_bias: {a: -.inf, 99: -100}}", "bd"),
+        ("{top_k: 3}, {logit_bias: {a: -9}}, {top_k: 1}", "b"),
         // The order counts: sharpened first, `a` alone is past 0.7.
         ("{top_p: 0.7}, {temperature: 0.4}", "ab"),
         ("{temperature: 0.4}, {top_p: 0.7}", "a"),

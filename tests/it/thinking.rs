@@ -80,6 +80,14 @@ fn a_grammar_waits_for_the_end_of_a_block_that_the_prompt_opened() {
 }
 
 #[test]
+fn a_thought_does_not_trigger_a_lazy_grammar() {
+    let lazy = r#"{grammar: {gbnf: 'root ::= "{}"', trigger_patterns: ['\{']}}"#;
+    let stages =
+        format!(r#"generate.sampler=[{{grammar: {{gbnf: 'root ::= "<think>{{x</think>{{" [x}}]'}}}}, {lazy}, greedy]"#);
+    assert_eq!(parts(&run(&Work::with_flat_model(), "q", "99", &[&stages])), ("{x", "{}", 10));
+}
+
+#[test]
 fn markers_are_found_in_the_chat_template() {
     for (open, close) in [("<think>", "</think>"), ("<|channel>thought", "<channel|>")] {
         let (work, mut model) = (Work::new(), Tiny::flat());

@@ -14,7 +14,7 @@ pub use thoughts::Thinking;
 use self::ramp::Boundary;
 use self::thoughts::Thoughts;
 use super::Finish;
-use crate::llama::{Chain, Error, Model, Sampler, Special, Token};
+use crate::llama::{Chain, Error, Grammars, Model, Sampler, Special, Token};
 use crate::prompt::Utf8Stream;
 
 /// How to generate.
@@ -158,7 +158,12 @@ impl Generator {
         if self.model.is_end_of_generation(token) {
             return Ok(Next::End(if bias > 0.0 { Finish::Length } else { Finish::Eos }));
         }
-        self.sampler.accept(token, self.constrained)?;
+        let grammars = match (self.constrained, self.thoughts.is_inside()) {
+            (false, _) => Grammars::None,
+            (true, true) => Grammars::Armed,
+            (true, false) => Grammars::All,
+        };
+        self.sampler.accept(token, grammars)?;
 
         let (piece, is_thought) = (self.utf8.push(self.model.piece(token)?), self.thoughts.is_inside());
         let split = self.thoughts.push(&piece);
@@ -179,7 +184,7 @@ impl Generator {
         if tokens.is_empty() || self.length + tokens.len() > self.context {
             return Ok(Next::End(Finish::Length));
         }
-        tokens.iter().try_for_each(|&token| self.sampler.accept(token, false))?;
+        tokens.iter().try_for_each(|&token| self.sampler.accept(token, Grammars::None))?;
         self.thoughts.close();
         (self.utf8, self.constrained) = (Utf8Stream::default(), true);
         self.length += tokens.len();

@@ -113,7 +113,7 @@ impl Thoughts {
     /// The marker that would come next.
     fn marker(&self) -> Option<&str> {
         let Markers { open, close } = &self.thinking.as_ref()?.markers;
-        Some(if self.inside { close } else { open }).map(String::as_str).filter(|marker| !marker.is_empty())
+        Some(if self.inside { close.as_str() } else { open }).filter(|marker| !marker.is_empty())
     }
 
     fn append(&mut self, text: &str, split: &mut Split) {

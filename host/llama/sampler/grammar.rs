@@ -12,6 +12,8 @@ use crate::llama::{Error, Model, Token, backend, shim};
 /// llama.cpp parses groups recursively, and follows rules the same way.
 const MAX_NESTING: usize = 200;
 const MAX_RULES: usize = 5000;
+/// llama.cpp takes a higher bound on a repetition for none at all.
+const MAX_REPEATS: u64 = 2000;
 
 /// A GBNF grammar. With triggers it is lazy: it applies only once one of them has appeared.
 #[derive(Debug, Clone)]
@@ -35,8 +37,14 @@ impl Grammar {
 
     /// The grammar of the JSON texts that fit a schema, by llama.cpp's converter.
     pub fn from_json_schema(schema: &Json) -> Result<Self, Error> {
-        // llama.cpp lets any string through where it cannot convert a pattern.
-        for pattern in patterns(schema) {
+        // llama.cpp lets anything through where it cannot convert a pattern or a range.
+        for part in parts(schema) {
+            if let Some((least, most)) =
+                part["minimum"].as_f64().zip(part["maximum"].as_f64()).filter(|(least, most)| least > most)
+            {
+                return Err(Error::Schema(format!("no number is from {least} to {most}")));
+            }
+            let Some(pattern) = part["pattern"].as_str() else { continue };
             let alone = Self::convert(&json!({"type": "string", "pattern": pattern}))?;
             if alone.gbnf.lines().any(|rule| rule == "root ::= string") {
                 return Err(Error::Schema(format!("llama.cpp cannot turn the pattern `{pattern}` into a grammar")));
@@ -60,9 +68,7 @@ impl Grammar {
         if self.gbnf.trim().is_empty() || !model.has_tokenizer() {
             return Err("a grammar needs rules, and a model with a tokenizer".into());
         }
-        if nesting(&self.gbnf) > MAX_NESTING || self.gbnf.matches("::=").count() > MAX_RULES {
-            return Err(format!("the grammar has over {MAX_RULES} rules, or groups nested over {MAX_NESTING} deep"));
-        }
+        check_shape(&self.gbnf)?;
         self.trigger_tokens
             .iter()
             .try_for_each(|&token| model.check_token(token))
@@ -86,17 +92,19 @@ impl Grammar {
     }
 }
 
-/// Every `pattern` in a schema.
-fn patterns(schema: &Json) -> Vec<&str> {
+/// Every object in a schema.
+fn parts(schema: &Json) -> Vec<&Json> {
     match schema {
-        Json::Object(keys) => schema["pattern"].as_str().into_iter().chain(keys.values().flat_map(patterns)).collect(),
-        Json::Array(items) => items.iter().flat_map(patterns).collect(),
+        Json::Object(keys) => [schema].into_iter().chain(keys.values().flat_map(parts)).collect(),
+        Json::Array(items) => items.iter().flat_map(parts).collect(),
         _ => Vec::new(),
     }
 }
 
-/// How deeply groups nest, outside literals, classes and comments.
-fn nesting(gbnf: &str) -> usize {
+/// Refuses what llama.cpp's parser would overflow the stack on, never finish, or misread.
+fn check_shape(gbnf: &str) -> Result<(), String> {
+    // What is outside literals, classes and comments.
+    let mut syntax = String::new();
     let (mut depth, mut deepest, mut until) = (0usize, 0, None);
     let mut bytes = gbnf.bytes();
     while let Some(byte) = bytes.next() {
@@ -110,11 +118,21 @@ fn nesting(gbnf: &str) -> usize {
             (None, b'#') => until = Some(b'\n'),
             (None, b'(') => depth += 1,
             (None, b')') => depth = depth.saturating_sub(1),
-            _ => {}
+            (None, _) => syntax.push(byte.into()),
         }
         deepest = deepest.max(depth);
     }
-    deepest
+    if deepest > MAX_NESTING || syntax.matches("::=").count() > MAX_RULES {
+        return Err(format!("the grammar has over {MAX_RULES} rules, or groups nested over {MAX_NESTING} deep"));
+    }
+    for (least, most) in syntax.split('{').skip(1).filter_map(|rest| rest.split_once('}')?.0.split_once(',')) {
+        if let (Ok(least), Ok(most)) = (least.trim().parse::<u64>(), most.trim().parse::<u64>())
+            && !(least..=MAX_REPEATS).contains(&most)
+        {
+            return Err(format!("a repetition or length from {least} to {most} is empty, or goes above {MAX_REPEATS}"));
+        }
+    }
+    Ok(())
 }
 
 /// One sequence's progress through a grammar.
@@ -124,8 +142,15 @@ fn nesting(gbnf: &str) -> usize {
 pub(super) struct Constraint {
     grammar: Arc<Grammar>,
     sampler: Raw,
-    /// Until a trigger: the text so far, and each token with the offset at which it starts.
-    waiting: Option<(Vec<u8>, Vec<(Token, usize)>)>,
+    /// What was generated, until a trigger.
+    waiting: Option<Waiting>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    text: Vec<u8>,
+    /// Each with the offset at which it starts.
+    tokens: Vec<(Token, usize)>,
 }
 
 impl Constraint {
@@ -139,7 +164,7 @@ impl Constraint {
     }
 
     pub fn accept(&mut self, model: &Model, token: Token) -> Result<(), String> {
-        let Some((text, tokens)) = &mut self.waiting else { return self.sampler.accept(token) };
+        let Some(Waiting { text, tokens }) = &mut self.waiting else { return self.sampler.accept(token) };
         let by_token = self.grammar.trigger_tokens.contains(&token).then_some(text.len());
         tokens.push((token, text.len()));
         text.extend(model.piece(token).unwrap_or_default());

@@ -81,7 +81,7 @@ impl Chain {
             constraints: grammars.iter().map(constrain).collect::<Result<_, String>>().map_err(Error::Sampling)?,
             chain: self.clone(),
         };
-        prompt.iter().try_for_each(|&token| sampler.accept(token, false))?;
+        prompt.iter().try_for_each(|&token| sampler.accept(token, Grammars::None))?;
         Ok(sampler)
     }
 }
@@ -101,6 +101,17 @@ fn mix(value: u64) -> u64 {
     value ^ (value >> 31)
 }
 
+/// Which grammars see a token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Grammars {
+    /// None: the token is outside what they describe.
+    None,
+    /// Those that apply already. The token cannot trigger a lazy one.
+    Armed,
+    /// All.
+    All,
+}
+
 /// One sequence's sampling state. After an error, discard it.
 pub struct Sampler {
     stages: Vec<Raw>,
@@ -116,12 +127,15 @@ impl Sampler {
         self.pick(logits, end_bias, constrained).map_err(Error::Sampling)
     }
 
-    /// Records the token that the sequence goes on with. Grammars see it only if `constrained`.
-    pub fn accept(&mut self, token: Token, constrained: bool) -> Result<(), Error> {
+    /// Records the token that the sequence goes on with.
+    pub fn accept(&mut self, token: Token, grammars: Grammars) -> Result<(), Error> {
         let model = &self.chain.0.model;
         model.check_token(token)?;
-        let mut constraints = self.constraints.iter_mut().filter(|_| constrained);
-        constraints.try_for_each(|constraint| constraint.accept(model, token)).map_err(Error::Sampling)?;
+        for constraint in &mut self.constraints {
+            if grammars == Grammars::All || grammars == Grammars::Armed && constraint.armed().is_some() {
+                constraint.accept(model, token).map_err(Error::Sampling)?;
+            }
+        }
         self.stages.iter_mut().try_for_each(|stage| stage.accept(token)).map_err(Error::Sampling)
     }
 

@@ -88,7 +88,8 @@ impl Candidates {
         self.tokens.truncate(skipped + array.size);
         self.tokens.drain(..skipped);
         self.selected = usize::try_from(array.selected).ok().and_then(|index| self.tokens.get(index)).map(|it| it.id);
-        self.sorted = array.sorted;
+        // A bias changes the order without saying so.
+        self.sorted = array.sorted && self.tokens.is_sorted_by(|a, b| a.logit >= b.logit);
         if self.selected.is_some() { Ok(()) } else { self.prune() }
     }
 

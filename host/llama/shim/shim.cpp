@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <string>
 #include <typeinfo>
+#include <vector>
 
 namespace {
 
@@ -50,6 +51,40 @@ Result guarded(Result failure, Call call) noexcept {
     return result;
 }
 
+// Finds left recursion, which llama.cpp misses behind a rule that is empty only by way of another,
+// and then follows until memory runs out.
+class LeftRecursion {
+  public:
+    explicit LeftRecursion(const llama_grammar_rules & rules) : rules(rules), states(rules.size(), UNSEEN) {}
+
+    // Whether the rule can match nothing. Throws if it can reach itself having matched nothing.
+    bool may_be_empty(size_t id) {
+        if (states[id] == ENTERED) {
+            throw std::runtime_error("a rule is left-recursive, or repeats something that may be empty");
+        }
+        if (states[id] == UNSEEN) {
+            states[id] = ENTERED;
+            bool any_empty = false;
+            bool at_start = true;
+            for (const llama_grammar_element & element : rules[id]) {
+                if (element.type == LLAMA_GRETYPE_END || element.type == LLAMA_GRETYPE_ALT) {
+                    any_empty |= at_start;
+                    at_start = true;
+                } else {
+                    at_start = at_start && element.type == LLAMA_GRETYPE_RULE_REF && may_be_empty(element.value);
+                }
+            }
+            states[id] = any_empty ? MAY_BE_EMPTY : NEVER_EMPTY;
+        }
+        return states[id] == MAY_BE_EMPTY;
+    }
+
+  private:
+    enum State { UNSEEN, ENTERED, MAY_BE_EMPTY, NEVER_EMPTY };
+    const llama_grammar_rules & rules;
+    std::vector<State> states;
+};
+
 // llama.cpp prints a grammar's syntax error to stderr and reports only that there was one. This throws it.
 void check_grammar(const llama_vocab * vocab, const char * gbnf) {
     while (*gbnf != '\0' && std::strchr(" \t\r\n#", *gbnf) != nullptr) {
@@ -63,6 +98,10 @@ void check_grammar(const llama_vocab * vocab, const char * gbnf) {
         if (id >= parser.rules.size() || parser.rules[id].empty()) {
             throw std::runtime_error("the rule `" + name + "` is not defined");
         }
+    }
+    LeftRecursion search(parser.rules);
+    for (size_t id = 0; id < parser.rules.size(); id++) {
+        search.may_be_empty(id);
     }
 }
 
