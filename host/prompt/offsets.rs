@@ -13,9 +13,9 @@ pub(super) fn trace<'a>(text: &str, pieces: impl IntoIterator<Item = &'a [u8]>) 
     let mut cursor = 0;
     let mut offsets = Vec::new();
     for piece in pieces {
-        let skippable = text[cursor..].iter().take_while(|byte| is_droppable(byte)).count();
+        let mut starts = (cursor..=text.len()).take_while(|&start| start == cursor || is_droppable(&text[start - 1]));
         let unspaced = piece.strip_prefix(b" ").unwrap_or(piece);
-        let found = (cursor..=cursor + skippable).find_map(|start| {
+        let found = starts.find_map(|start| {
             let spelled =
                 |piece: &[u8]| text.get(start..start + piece.len()).is_some_and(|it| it.eq_ignore_ascii_case(piece));
             [piece, unspaced].into_iter().find(|piece| spelled(piece)).map(|piece| start..start + piece.len())

@@ -140,6 +140,20 @@ fn the_role_selector_picks_content_and_a_last_assistant_message_is_left_open() {
 }
 
 #[test]
+fn tool_calls_are_kept_in_a_last_message_and_are_no_content() {
+    let call = |content| json!({"role": "assistant", "content": content, "tool_calls": [{"function": {"name": "f", "arguments": {"at": 1e-7}}}]});
+    let items = json!([{"messages": [{"role": "user", "content": "a"}, call(""), {"role": "tool", "content": "b"}, call("Sure")]}]);
+    let work = with_template(&std::fs::read_to_string(repo("tests/reference/chat.jinja")).unwrap());
+    let run = work.run(TINY, &[&format!("prompts.items={items}"), "capture.x.tokens={role: assistant}"]);
+    assert_eq!(joined(&run.index("x", "text")), "Sure");
+    assert!(
+        joined(&run.results("prompt_tokens")[0]).ends_with("Suref(at=1e-07)</s>\n"),
+        "{}",
+        run.results("prompt_tokens")
+    );
+}
+
+#[test]
 fn a_broken_template_is_an_error_and_never_a_fallback() {
     assert_mentions(&with_template("ok\n{% for %}").refused(2, TINY, &[]), &["at its line 2", "syntax error"]);
     assert_mentions(&with_template("{{ raise_exception('No.') }}").refused(1, TINY, &[]), &["prompt 0", "No."]);

@@ -87,3 +87,16 @@ fn a_row_that_gives_no_prompt_says_why() {
         assert_mentions(&work.refused(1, PIPELINE, &[&format!("prompts={prompts}")]), &["prompt 0", message]);
     }
 }
+
+#[test]
+fn extreme_templates_and_texts_neither_crash_nor_hang() {
+    let work = Work::with_tiny_model();
+    let nested = "{% set n = namespace(s=[]) %}{% for i in range(99999) %}{% set n.s = [[n.s]] %}{% endfor %}{{ n.s }}";
+    for template in
+        [nested.to_owned(), format!("{{{{ {}1 }}}}", "1+".repeat(130_000)), "{{ '\\n' * 400000 }}".to_owned()]
+    {
+        let prompts = json!({"items": ["a"], "template": template, "truncate": "left"});
+        let run = work.run(&format!("{PIPELINE}\nsession: {{context: 8}}\nprompts: {prompts}"), &[]);
+        assert_eq!(run.array("x").dim().0, 1);
+    }
+}

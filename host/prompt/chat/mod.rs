@@ -65,10 +65,14 @@ impl Chat {
     ) -> Result<Body, Error> {
         let messages = self.with_system(messages, columns)?;
         let roles = messages.iter().enumerate().map(check_message).collect::<Result<Vec<_>, _>>()?;
-        let is_open = roles.last().ok_or_else(|| Error::Column("there are no messages".into()))? == "assistant";
+        let last = messages.last().ok_or_else(|| Error::Column("there are no messages".into()))?;
+        let is_answered = last["role"] == "assistant";
+        // Tool calls come after the content, so cutting there would lose them.
+        let is_open = is_answered && last["tool_calls"].as_array().is_none_or(Vec::is_empty);
         let mut input = json!({"messages": messages, "tools": self.tools});
         let stand_ins = self.controls.escape(&mut input, self.template.source())?;
-        let conversation = Conversation { template: &self.template, variables: self.variables(model, input, !is_open) };
+        let conversation =
+            Conversation { template: &self.template, variables: self.variables(model, input, !is_answered) };
 
         let whole = conversation.render(None)?;
         let end = match is_open {
@@ -89,7 +93,10 @@ impl Chat {
         }
 
         let restored = |offset: usize| stand_ins.restore(&whole[start..offset.clamp(start, end)]).len();
-        let turn = |(index, role)| {
+        let turn = |(index, role): (usize, String)| {
+            if messages[index]["content"].as_str().map_or(messages[index]["content"].is_null(), str::is_empty) {
+                return Ok(Turn { role, content: Some(0..0) });
+            }
             Ok(Turn {
                 role,
                 content: conversation.content(&whole, index)?.map(|it| restored(it.start)..restored(it.end)),

@@ -8,7 +8,7 @@ use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 
 use super::to_json::to_json;
-use crate::prompt::template::{NAME, environment, failure};
+use crate::prompt::template::{compile, environment, failure, render};
 use crate::prompt::{Columns, Error};
 
 /// Pairs of markers around a thought block, by the models that use them.
@@ -44,9 +44,7 @@ impl ChatTemplate {
         });
         // Jinja reads every kind of line break in a template as LF.
         let source = source.replace("\r\n", "\n");
-        environment
-            .add_template_owned(NAME, GENERATION.replace_all(&source, "${1}with${2}").into_owned())
-            .map_err(failure)?;
+        compile(&mut environment, &GENERATION.replace_all(&source, "${1}with${2}"))?;
         Ok(Self { environment: Arc::new(environment), source: source.into() })
     }
 
@@ -54,10 +52,7 @@ impl ChatTemplate {
     pub fn render(&self, variables: &Columns) -> Result<String, Error> {
         let unset = ["tools", "documents"].map(|name| (name, Value::from(())));
         let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        self.environment
-            .get_template(NAME)
-            .and_then(|it| it.render(Value::from_pairs(unset.into_iter().chain(given))))
-            .map_err(failure)
+        render(&self.environment, Value::from_pairs(unset.into_iter().chain(given))).map_err(failure)
     }
 
     /// Its text.

@@ -88,6 +88,15 @@ impl Formatter for Python {
         write!(out, "{}", self.colon)
     }
 
+    /// Rust's `Debug` switches to an exponent where Python does, but writes it without sign or padding.
+    fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, value: f64) -> Io<()> {
+        let text = format!("{value:?}");
+        match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+            Some((digits, exponent)) => write!(out, "{digits}e{exponent:+03}"),
+            None => write!(out, "{text}"),
+        }
+    }
+
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> Io<()> {
         text.chars().try_for_each(|c| match c.is_ascii() || !self.is_ascii {
             true => write!(out, "{c}"),
