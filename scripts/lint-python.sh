@@ -6,6 +6,11 @@ use_python_tools
 
 ruff check --no-cache .
 ruff format --no-cache --check .
+
+# Plugins import the bindings that componentize-py generates.
+bindings=$(mktemp -d)
+trap 'rm -r "$bindings"' EXIT
+componentize-py --quiet --wit-path wit --world full-plugin bindings "$bindings/full"
 for file in $(git ls-files '*.py' ':!tests'); do
-    mypy --strict --cache-dir "$tools/mypy" "$file"
+    MYPYPATH="$bindings/full" mypy --follow-imports silent --strict --cache-dir "$tools/mypy" "$file"
 done
