@@ -15,5 +15,6 @@ pub mod llama;
 pub mod models;
 pub mod output;
 pub mod pipeline;
+pub mod plugin;
 pub mod prompt;
 pub mod run;

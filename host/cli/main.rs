@@ -1,6 +1,7 @@
 //! The `tapline` command: arguments, progress bars and rendered diagnostics.
 
 mod inspect;
+mod plugin;
 mod progress;
 mod report;
 mod run;
@@ -27,6 +28,9 @@ enum Command {
     Run(run::Arguments),
     /// List a model's sizes, and the points and tensors that can be captured
     Inspect(inspect::Arguments),
+    /// Start, build and try WebAssembly plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
 }
 
 fn main() -> ExitCode {
@@ -34,11 +38,12 @@ fn main() -> ExitCode {
     // What llama.cpp says of a failure is already part of our own message.
     let filter = EnvFilter::try_from_env("TAPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("tapline=info"));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    log.with_ansi(std::io::stderr().is_terminal()).without_time().init();
+    log.with_ansi(std::io::stderr().is_terminal()).without_time().with_target(false).init();
 
     let result = match arguments.command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),
+        Command::Plugin(command) => plugin::main(command),
     };
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

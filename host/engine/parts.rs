@@ -41,10 +41,32 @@ pub struct Selection {
 
 /// Chooses the tokens of a capture. What it says of a prompt must not depend on other prompts.
 ///
-/// `select` is called once for each prompt, in input order, before it is decoded.
+/// `select` is called once for each prompt, in input order, before it is decoded. If it
+/// `reads_frames`, `keep` follows for each frame by position, and then `retain`, interleaved with
+/// those of other prompts. `finish` is called for every prompt, also one that failed before `select`.
 pub trait Selector: Send {
     /// Picks tokens.
-    fn select(&mut self, prompt: &Prompt) -> Result<Selection, Fault>;
+    fn select(&mut self, prompt: &Arc<Prompt>) -> Result<Selection, Fault>;
+
+    /// Whether it judges frames by their values.
+    fn reads_frames(&self) -> bool {
+        false
+    }
+
+    /// Whether to keep the frame, as computed, of a token that it picked.
+    fn keep(&mut self, _prompt: &Arc<Prompt>, _frame: &Frame) -> Result<bool, Fault> {
+        Ok(true)
+    }
+
+    /// After a prompt's last frame, may remove some of the positions that it kept, which are in order.
+    fn retain(&mut self, _prompt: &Arc<Prompt>, _kept: &mut Vec<usize>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// A prompt is over.
+    fn finish(&mut self, _prompt: &Arc<Prompt>, _outcome: &mut Outcome) -> Result<(), Fault> {
+        Ok(())
+    }
 }
 
 /// Can end a prompt's generation. What it says of a prompt must not depend on other prompts,
@@ -59,6 +81,11 @@ pub trait StopCondition: Send {
     /// back in case it began a thought block.
     fn check_rest(&mut self, _answer: &str, _start: usize) -> Verdict {
         Verdict::Continue { hold: 0 }
+    }
+
+    /// A prompt is over, however it ended.
+    fn finish(&mut self, _prompt: &Arc<Prompt>, _outcome: &mut Outcome) -> Result<(), Fault> {
+        Ok(())
     }
 }
 
@@ -105,7 +132,7 @@ pub enum Verdict {
 ///
 /// For each prompt it gets the frames of the first capture by position, then those of the next,
 /// and then `finish_prompt`. A failed prompt has no frames. `close` comes last and once, also
-/// when the job has failed, perhaps in the middle of a prompt.
+/// when the job has failed. After an error of its own, a sink gets nothing but `close`.
 pub trait Sink: Send {
     /// A committed frame, with values as the plan's `dtype` stores them.
     fn frame(&mut self, prompt: &Arc<Prompt>, frame: &Frame) -> Result<(), Fault>;
@@ -150,7 +177,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub(super) fn token(prompt: u64, position: usize, token: Token, text: &str, phase: FramePhase) -> Self {
+    pub(crate) fn token(prompt: u64, position: usize, token: Token, text: &str, phase: FramePhase) -> Self {
         let (position, token_id, text) = (Some(position), Some(token), Some(text.to_owned()));
         Self { prompt, position, token_id, text, phase, positions: Vec::new(), count: None }
     }
@@ -172,4 +199,10 @@ pub enum FramePhase {
     Generated,
     /// Of several tokens.
     Pooled,
+}
+
+impl std::fmt::Display for FramePhase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }

@@ -1,5 +1,7 @@
 //! The built-in selectors.
 
+use std::sync::Arc;
+
 use regex::Regex;
 
 use super::{Fault, Selection, Selector};
@@ -46,7 +48,7 @@ pub(super) fn position_in(prompt: &Prompt, position: i64) -> Result<usize, Fault
 }
 
 impl Selector for Pick {
-    fn select(&mut self, prompt: &Prompt) -> Result<Selection, Fault> {
+    fn select(&mut self, prompt: &Arc<Prompt>) -> Result<Selection, Fault> {
         let (positions, sought) = match self {
             Self::Prompt => ((0..prompt.tokens.len()).collect(), String::new()),
             Self::Generated => return Ok(Selection { positions: Vec::new(), generated: true }),

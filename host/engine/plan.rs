@@ -23,6 +23,14 @@ pub struct Plan {
     pub on_error: OnError,
 }
 
+impl Plan {
+    /// The longest prompt for a context. One that is truncated must leave room for its answer.
+    pub(super) fn prompt_limit(&self, context: usize) -> usize {
+        let generation = self.generate.as_ref().filter(|_| self.prompts.truncate.is_some());
+        context - generation.map_or(0, |generation| generation.most_tokens().unwrap_or(usize::MAX).min(context / 2))
+    }
+}
+
 /// One output array.
 #[derive(Debug, Clone)]
 pub struct CapturePlan {
@@ -46,7 +54,7 @@ impl CapturePlan {
 pub enum Tokens {
     /// A frame for each selected token, or one for all of them pooled.
     Selected {
-        /// Their union is selected.
+        /// Their union is selected, with those of any selectors among the job's parts.
         picks: Vec<Pick>,
         /// Leave out control tokens.
         skip_special: bool,
@@ -102,6 +110,20 @@ impl Dtype {
             Self::F32 => value,
             Self::F16 => f16::from_f32(value).to_f32(),
             Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
+    }
+
+    /// The bytes of one value.
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Values from little-endian bytes.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+            Self::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
+            Self::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
         }
     }
 

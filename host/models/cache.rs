@@ -1,4 +1,4 @@
-//! tapline's own cache: imported models, and the hashes of large files.
+//! tapline's own cache: imported models, compiled plugins, and the hashes of large files.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::Error;
 
 /// A folder under `$TAPLINE_CACHE`, or under `tapline` in the user's cache folder.
-pub(super) fn folder(name: &str) -> Result<PathBuf, Error> {
+pub fn folder(name: &str) -> Result<PathBuf, Error> {
     let chosen = std::env::var_os("TAPLINE_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
     let root = chosen.or_else(|| Some(dirs::cache_dir()?.join("tapline")));
     let folder = root.ok_or_else(|| Error::Source("there is no cache folder; set TAPLINE_CACHE".into()))?.join(name);
@@ -44,6 +44,11 @@ pub fn sha256(files: &[PathBuf]) -> Result<String, Error> {
     let hash = hex(&hasher.finalize());
     note.inspect(|note| drop(fs::write(note, &hash)));
     Ok(hash)
+}
+
+/// The SHA-256 of some bytes.
+pub fn sha256_of(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
 }
 
 fn hash_file(path: &Path, hasher: &mut Sha256) -> std::io::Result<()> {

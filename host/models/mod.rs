@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use cache::sha256;
+pub(crate) use cache::{folder as cache_folder, sha256_of};
 pub use source::Source;
 
 use crate::llama::{self, gguf::Storage};

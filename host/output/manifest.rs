@@ -22,6 +22,8 @@ pub struct Manifest {
     pub model: ModelInfo,
     /// The arrays, by name.
     pub captures: IndexMap<String, CaptureInfo>,
+    /// The plugins, by name.
+    pub plugins: IndexMap<String, PluginInfo>,
     /// The software.
     pub versions: Versions,
     /// `CPU`, or the GPUs.
@@ -97,6 +99,17 @@ pub struct CaptureInfo {
     pub dtype: Dtype,
     /// What each row of a frame is.
     pub rows: Vec<Label>,
+}
+
+/// What a plugin was loaded from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PluginInfo {
+    /// `builtin:NAME`, or its file.
+    pub source: String,
+    /// Of its code.
+    pub sha256: String,
+    /// The SHA-256 of each file that it was granted.
+    pub files: IndexMap<String, String>,
 }
 
 /// The software that wrote a run.

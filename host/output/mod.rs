@@ -3,16 +3,18 @@
 mod folder;
 mod manifest;
 pub mod npy;
+mod reader;
 mod writer;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use folder::RunFolder;
-pub use manifest::{CaptureInfo, Counts, Manifest, ModelInfo, Timings, Versions};
+pub use manifest::{CaptureInfo, Counts, Manifest, ModelInfo, PluginInfo, Timings, Versions};
+pub use reader::Reader;
 pub use writer::{Files, Writer};
 
-/// Why output could not be written.
+/// Why output could not be written or read.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)] // Each message says what its variant and fields are.
@@ -23,9 +25,15 @@ pub enum Error {
     BadName(PathBuf),
     #[error("cannot write {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: String },
 }
 
 impl Error {
+    fn reading<E: ToString>(path: &Path) -> impl Fn(E) -> Self {
+        move |cause| Self::Read { path: path.to_owned(), cause: cause.to_string() }
+    }
+
     fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| match cause.kind() {
             io::ErrorKind::AlreadyExists => Self::Exists(path.to_owned()),

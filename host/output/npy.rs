@@ -36,13 +36,17 @@ impl Capture {
 
 /// A version 1.0 header of exactly [`HEADER`] bytes.
 pub(super) fn header(dtype: Dtype, [frames, rows, width]: [u64; 3]) -> Vec<u8> {
-    // NumPy has no bfloat16, so its bits are stored as integers.
-    let descr = match dtype {
-        Dtype::F32 => "<f4",
-        Dtype::F16 => "<f2",
-        Dtype::Bf16 => "<u2",
-    };
+    let descr = descr(dtype);
     let fields = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({frames}, {rows}, {width}), }}");
     let length = HEADER - 10;
     [b"\x93NUMPY\x01\x00", &(length as u16).to_le_bytes()[..], format!("{fields:0$}\n", length - 1).as_bytes()].concat()
+}
+
+/// NumPy's name for a type. It has no bfloat16, so those bits are stored as integers.
+pub(super) fn descr(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::F32 => "<f4",
+        Dtype::F16 => "<f2",
+        Dtype::Bf16 => "<u2",
+    }
 }

@@ -143,6 +143,8 @@ impl Resolver<'_> {
             SelectorSpec::Generated => {
                 return Err(at.problem("nothing is generated").help("add `generate: {max_tokens: 64}`"));
             }
+            // It joins the job as one of its parts.
+            SelectorSpec::Plugin(_) => return Ok(Vec::new()),
             SelectorSpec::Role(role) => Pick::Role(role.clone()),
             SelectorSpec::Positions(positions) => match span(positions, &at.key("positions"))? {
                 Span::List(list) => Pick::Positions(list),

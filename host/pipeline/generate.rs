@@ -21,11 +21,30 @@ pub struct GenerateSpec {
     pub max_tokens: Option<usize>,
     pub sampler: Option<Vec<StageSpec>>,
     pub seed: Option<u64>,
-    pub stop: Option<Shape<String, Vec<String>, Never>>,
+    pub stop: Option<Shape<StopSpec, Vec<StopSpec>, StopSpec>>,
     pub tool_calls: Option<Markers>,
     pub eog_ramp: Option<EogRamp>,
     pub logprobs: Option<usize>,
     pub thinking: Option<ThinkingSpec>,
+}
+
+impl GenerateSpec {
+    pub fn stops(&self) -> &[StopSpec] {
+        match &self.stop {
+            None => &[],
+            Some(Shape::Scalar(one) | Shape::Map(one)) => std::slice::from_ref(one),
+            Some(Shape::List(list)) => list,
+        }
+    }
+}
+
+/// A string, or a plugin.
+pub type StopSpec = Shape<String, Never, StopPluginSpec>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StopPluginSpec {
+    pub plugin: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -109,9 +128,14 @@ impl Resolver<'_> {
         let mut generation = Generation::new(self.chain(spec.sampler.as_deref(), &at.key("sampler"))?);
         generation.max_tokens = spec.max_tokens;
         generation.seed = spec.seed.unwrap_or_default();
-        generation.stop = spec.stop.iter().flat_map(Shape::as_slice).cloned().collect();
-        if let Some(index) = generation.stop.iter().position(String::is_empty) {
-            return Err(at.key("stop").key(index).problem("a stop string cannot be empty"));
+        for (index, stop) in spec.stops().iter().enumerate() {
+            match stop {
+                Shape::Scalar(text) if text.is_empty() => {
+                    return Err(at.key("stop").key(index).problem("a stop string cannot be empty"));
+                }
+                Shape::Scalar(text) => generation.stop.push(text.clone()),
+                _ => {}
+            }
         }
         generation.tool_calls =
             spec.tool_calls.clone().map(|markers| checked(markers, &at.key("tool_calls"))).transpose()?;

@@ -5,6 +5,7 @@
 mod capture;
 mod cursor;
 mod generate;
+mod plugins;
 mod problem;
 mod prompts;
 mod record;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
+pub use plugins::{Use, Wiring};
 pub use problem::{Place, Problem, Text};
 pub use records::Input;
 use serde::Deserialize;
@@ -41,6 +43,7 @@ pub struct Pipeline {
     spec: Spec,
     model: ModelChoice,
     recipe: Recipe,
+    wiring: Wiring,
 }
 
 /// Which model a pipeline wants, and how it is loaded. Equal choices can share one.
@@ -98,7 +101,8 @@ impl Pipeline {
         }
         let model = model_choice(&spec, folder_of(path), &at.key("model"))?;
         let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"))?;
-        Ok(Self { path: path.to_owned(), root, spec, model, recipe })
+        let wiring = plugins::wiring(&spec, folder_of(path), &at)?;
+        Ok(Self { path: path.to_owned(), root, spec, model, recipe, wiring })
     }
 
     /// The file's name without its extension.
@@ -109,6 +113,11 @@ impl Pipeline {
     /// The model that it wants.
     pub fn model(&self) -> &ModelChoice {
         &self.model
+    }
+
+    /// Its plugins, and what each is used as.
+    pub fn wiring(&self) -> &Wiring {
+        &self.wiring
     }
 
     /// `output.dir`.
@@ -157,7 +166,8 @@ impl Pipeline {
         let mut captures = IndexMap::new();
         for (name, written) in &spec.capture {
             let capture = resolver.capture(name, written, &at.key("capture").key(name))?;
-            let files = Files { array: true, index: written.index.unwrap_or(true) };
+            let array = written.save.unwrap_or(true);
+            let files = Files { array, index: written.index.unwrap_or(array) };
             captures.insert(name.clone(), CaptureInfo::new(&capture, plan.dtype, files));
             plan.captures.push(capture);
         }

@@ -12,7 +12,7 @@ use crate::engine::Point;
 use crate::models::Source;
 
 /// Keys that hold users' own data, in which a null means something.
-const DATA: [&str; 3] = ["items", "tools", "json_schema"];
+const DATA: [&str; 4] = ["config", "items", "tools", "json_schema"];
 
 /// With absolute paths, and with the defaults that decide what a row is.
 pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
@@ -37,6 +37,12 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
         if let StageSpec::Grammar(grammar) = stage {
             fix(&mut grammar.file);
         }
+    }
+    for plugin in spec.plugins.values_mut() {
+        if !plugin.source.starts_with("builtin:") {
+            fix_text(&mut plugin.source);
+        }
+        plugin.files.values_mut().for_each(|file| *file = absolute(file));
     }
     fix(&mut spec.output.dir);
     for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {

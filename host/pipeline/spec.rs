@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::generate::GenerateSpec;
+use super::plugins::{PluginSpec, SinkSpec};
 use super::yaml::{Never, Shape};
 use crate::engine::{Dtype, EngineOptions, OnError, Point, Pool};
 use crate::models::Weights;
@@ -24,6 +25,8 @@ pub struct Spec {
     #[serde(default)]
     pub capture: IndexMap<String, CaptureSpec>,
     pub generate: Option<GenerateSpec>,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub plugins: IndexMap<String, PluginSpec>,
     #[serde(default)]
     pub output: OutputSpec,
     #[serde(default)]
@@ -72,6 +75,7 @@ pub struct CaptureSpec {
     pub pool: Option<Pool>,
     pub skip_special: Option<bool>,
     pub rows: Option<Vec<RowSpec>>,
+    pub save: Option<bool>,
     pub index: Option<bool>,
 }
 
@@ -97,6 +101,7 @@ pub enum SelectorSpec {
     Text(String),
     Regex(String),
     Role(String),
+    Plugin(String),
 }
 
 /// Layers or positions: one, `all`, a list, or an inclusive range.
@@ -132,6 +137,8 @@ pub struct OutputSpec {
     pub dir: Option<PathBuf>,
     #[serde(default)]
     pub dtype: Dtype,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sinks: Vec<SinkSpec>,
 }
 
 fn first_version() -> u32 {

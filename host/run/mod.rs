@@ -1,16 +1,21 @@
-//! Wires a pipeline to its model, the engine and a run folder.
+//! Wires a pipeline to its model, the engine, its plugins and a run folder, live or replayed.
 
 mod loaded;
+mod made_up;
+mod plugins;
+mod replay;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 pub use loaded::Loaded;
+pub use replay::{Recording, Replayed};
 
+use self::plugins::Plugins;
 use crate::engine::{Engine, Job, JobError, Parts, Step, Totals};
 use crate::output::{self, Counts, Manifest, RunFolder, Timings, Versions, Writer};
 use crate::pipeline::{Input, Pipeline, Problem, Resolved};
-use crate::{llama, models};
+use crate::{llama, models, plugin};
 
 /// Why a run did not finish.
 #[derive(Debug, thiserror::Error)]
@@ -26,18 +31,26 @@ pub enum Error {
     #[error(transparent)]
     Output(#[from] output::Error),
     #[error(transparent)]
+    Plugin(#[from] plugin::Error),
+    #[error("{0}")]
+    Replay(String),
+    #[error(transparent)]
     Job(#[from] JobError),
-    #[error("{cause}\nThe {prompts} prompts that were finished are in {}", kept.display())]
+    #[error("{cause}\nWhat was finished is in {}: {prompts} of the prompts", kept.display())]
     Partial { cause: Box<Error>, prompts: u64, kept: PathBuf },
 }
 
 impl Error {
     /// Whether the call or the pipeline is wrong, as opposed to the run having failed.
     pub fn is_usage(&self) -> bool {
+        if let Self::Plugin(error) = self {
+            return !matches!(error.cause, plugin::Cause::Failed { .. });
+        }
         matches!(
             self,
             Self::Pipeline(_)
-                | Self::Output(output::Error::Exists(_) | output::Error::BadName(_))
+                | Self::Replay(_)
+                | Self::Output(output::Error::Exists(_) | output::Error::BadName(_) | output::Error::Read { .. })
                 | Self::Models(models::Error::Source(_) | models::Error::Unsupported { .. })
                 | Self::Llama(llama::Error::NoGpu)
         )
@@ -53,9 +66,11 @@ pub struct Report {
     pub manifest: Manifest,
 }
 
-/// A run whose rows have been read through and whose folder's name is free. Nothing is written yet.
+/// A run whose rows have been read through, whose plugins are compiled, and whose folder's name is
+/// free. Nothing is written yet.
 pub struct Run<'a> {
     pipeline: &'a Pipeline,
+    plugins: Plugins<'a>,
     input: Input,
     prompts: u64,
     dir: Option<PathBuf>,
@@ -71,7 +86,7 @@ impl<'a> Run<'a> {
             0 => Err(pipeline
                 .problem(&["prompts"], "there are no prompts; give `items`, or a `file` that has rows")
                 .into()),
-            prompts => Ok(Self { pipeline, input, prompts, dir }),
+            prompts => Ok(Self { pipeline, plugins: Plugins::load(pipeline)?, input, prompts, dir }),
         }
     }
 
@@ -94,7 +109,7 @@ impl<'a> Run<'a> {
                 &format!("{}-{}", self.pipeline.name(), started.strftime("%Y%m%d-%H%M%S")),
             )?,
         };
-        let mut job = match parts(&resolved, folder.path()) {
+        let mut job = match self.parts(&resolved, loaded, folder.path()) {
             Ok(parts) => Job::new(resolved.plan.clone(), &loaded.model, engine.context(), parts),
             Err(error) => return folder.discard().map_err(Error::from).and(Err(error)),
         };
@@ -108,21 +123,20 @@ impl<'a> Run<'a> {
             resolved.plan.generate.as_ref().map(|_| first_tokens.as_secs_f64() / (prompts - failed).max(1) as f64);
         let timings = Timings { load: loaded.seconds, run: clock.elapsed().as_secs_f64(), first_token };
         let mut manifest = manifest(resolved, loaded, &engine, job.totals(), started, timings);
+        manifest.plugins = self.plugins.info();
         manifest.error = failure.as_ref().map(Error::to_string);
         conclude(folder, manifest, failure)
     }
-}
 
-fn parts(resolved: &Resolved, folder: &Path) -> Result<Parts, Error> {
-    // Beside the output, because the system's temporary folder is often small or in memory.
-    let spill =
-        tempfile::tempfile_in(folder).map_err(|cause| output::Error::Write { path: folder.to_owned(), cause })?;
-    Ok(Parts {
-        sinks: vec![Box::new(Writer::create(folder, resolved.captures.values())?)],
-        spill: Some(Box::new(spill)),
-        keep_steps: true,
-        ..Parts::default()
-    })
+    fn parts(&self, resolved: &Resolved, loaded: &Loaded, folder: &Path) -> Result<Parts, Error> {
+        let mut parts = self.plugins.open(resolved, &loaded.info, folder)?;
+        // Last, so that it stores what the plugins attach.
+        parts.sinks.push(Box::new(Writer::create(folder, resolved.captures.values())?));
+        // Beside the output, because the system's temporary folder is often small or in memory.
+        let spill =
+            tempfile::tempfile_in(folder).map_err(|cause| output::Error::Write { path: folder.to_owned(), cause })?;
+        Ok(Parts { spill: Some(Box::new(spill)), keep_steps: true, ..parts })
+    }
 }
 
 fn manifest(
@@ -142,6 +156,7 @@ fn manifest(
         pipeline: resolved.record,
         model: loaded.info.clone(),
         captures,
+        plugins: Default::default(),
         versions: Versions::default(),
         device: loaded.model.device(),
         session: stats.session.clone(),
@@ -159,7 +174,7 @@ fn manifest(
 
 /// Renames a whole run, keeps what a failed one finished, and removes one that finished nothing.
 fn conclude(folder: RunFolder, manifest: Manifest, failure: Option<Error>) -> Result<Report, Error> {
-    let (prompts, kept) = (manifest.counts.prompts, folder.path().to_owned());
+    let (prompts, kept) = (manifest.counts.prompts - manifest.counts.failed, folder.path().to_owned());
     let written = folder.write_manifest(&manifest).map_err(Error::from);
     let cause = match failure.map_or(written, Err) {
         Err(cause) if prompts == 0 => return folder.discard().map_err(Error::from).and(Err(cause)),

@@ -83,6 +83,7 @@ fn max_tokens_and_a_full_context_are_both_length() {
     assert_eq!(generated(&["generate.max_tokens=5"]), [5, 5]);
     assert_eq!(generated(&["generate.max_tokens=0"]), [0, 0]);
     assert_eq!(generated(&["session.context=8"]), [4, 0]);
+    assert_eq!(generated(&["session.context=8", "generate.max_tokens=3", "prompts.truncate=left"]), [3, 3]);
     // Past what the cache is first sized for.
     assert_eq!(generated(&["session.sequences=1"]), [2044, 2040]);
 }

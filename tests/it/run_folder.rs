@@ -111,10 +111,7 @@ fn a_failed_run_keeps_its_finished_prompts_in_a_partial_folder() {
     let exit =
         work.try_run(PIPELINE, &["prompts={file: rows.txt}", "capture.x.tokens={regex: '\\d$'}", "output.dir=out"]);
     assert_eq!((exit.status, work.path("out").exists()), (1, false));
-    assert_mentions(
-        &exit.stderr,
-        &["prompt 2100 (rows.txt, line 2101)", "The 2048 prompts that were finished are in out.partial"],
-    );
+    assert_mentions(&exit.stderr, &["prompt 2100 (rows.txt, line 2101)", "is in out.partial: 2048 of the prompts"]);
     let partial = work.open("out.partial");
     assert_eq!((partial.array("x").dim().0, partial.lines("results.jsonl").len()), (2048, 2048));
     assert_mentions(partial.manifest()["error"].as_str().unwrap(), &["prompt 2100"]);

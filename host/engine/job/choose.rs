@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::assemble::Assembler;
+use super::sieve::Sieve;
 use crate::engine::pick::position_in;
 use crate::engine::router::Reader;
 use crate::engine::{CapturePlan, Fault, Plan, Selection, Selector, Tokens};
@@ -11,7 +12,7 @@ use crate::prompt::Prompt;
 
 pub struct Chooser {
     /// For each capture.
-    selectors: Vec<Vec<Box<dyn Selector>>>,
+    pub selectors: Vec<Vec<Box<dyn Selector>>>,
     pub readers: Arc<[Reader]>,
     /// For each reader, its capture and the row of the frame at which it starts.
     pub targets: Vec<(usize, usize)>,
@@ -26,11 +27,14 @@ pub struct Choice {
     pub generated_reads: Vec<usize>,
     /// For each capture.
     pub assemblers: Vec<Assembler>,
+    /// For each capture, if its selectors judge by values.
+    pub sieves: Vec<Option<Sieve>>,
 }
 
 impl Chooser {
-    pub fn new(plan: &Plan) -> Self {
-        let (mut selectors, mut readers, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+    /// `extra` are selectors beyond the plan's own, each with its capture.
+    pub fn new(plan: &Plan, extra: Vec<(usize, Box<dyn Selector>)>) -> Self {
+        let (mut selectors, mut readers, mut targets) = (Vec::<Vec<_>>::new(), Vec::new(), Vec::new());
         for (index, capture) in plan.captures.iter().enumerate() {
             match &capture.tokens {
                 Tokens::Selected { picks, .. } => {
@@ -45,13 +49,18 @@ impl Chooser {
                 }
             }
         }
+        for (capture, selector) in extra {
+            if let Some(selectors) = selectors.get_mut(capture) {
+                selectors.push(selector);
+            }
+        }
         Self { selectors, readers: readers.into(), targets }
     }
 
-    pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Prompt) -> Result<Choice, Fault> {
+    pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Arc<Prompt>) -> Result<Choice, Fault> {
         let mut choice = Choice::default();
         for (index, capture) in plan.captures.iter().enumerate() {
-            let Selection { positions, generated } =
+            let (Selection { positions, generated }, sieve) =
                 self.select(index, capture, model, prompt).map_err(|fault| match fault {
                     Fault::Prompt(message) => Fault::Prompt(format!("capture `{}`: {message}", capture.name)),
                     broken => broken,
@@ -60,6 +69,7 @@ impl Chooser {
             let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
             choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));
             choice.generated_reads.extend(generated.then_some(first));
+            choice.sieves.push(sieve);
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
         choice.reads.sort_unstable();
@@ -72,17 +82,20 @@ impl Chooser {
         index: usize,
         capture: &CapturePlan,
         model: &Model,
-        prompt: &Prompt,
-    ) -> Result<Selection, Fault> {
+        prompt: &Arc<Prompt>,
+    ) -> Result<(Selection, Option<Sieve>), Fault> {
         let Tokens::Selected { skip_special, .. } = capture.tokens else {
             let positions = capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1)));
-            return Ok(Selection { positions: positions.collect::<Result<_, _>>()?, generated: false });
+            return Ok((Selection { positions: positions.collect::<Result<_, _>>()?, generated: false }, None));
         };
-        let (mut positions, mut generated) = (Vec::new(), false);
-        for selector in &mut self.selectors[index] {
-            let selection = selector.select(prompt)?;
-            positions.extend(selection.positions);
-            generated |= selection.generated;
+        let selectors = &mut self.selectors[index];
+        let selections = selectors.iter_mut().map(|selector| selector.select(prompt)).collect::<Result<Vec<_>, _>>()?;
+        let mut positions: Vec<_> = selections.iter().flat_map(|selection| &selection.positions).copied().collect();
+        if let Some(beyond) = positions.iter().find(|&&position| position >= prompt.tokens.len()) {
+            return Err(Fault::part(format!(
+                "a selector picked position {beyond} of a prompt of {} tokens",
+                prompt.tokens.len()
+            )));
         }
         positions.sort_unstable();
         positions.dedup();
@@ -92,6 +105,8 @@ impl Chooser {
                 return Err(Fault::Prompt("every selected token is special, and `skip_special` is on".into()));
             }
         }
-        Ok(Selection { positions, generated })
+        let generated = selections.iter().any(|selection| selection.generated);
+        let sieve = selectors.iter().any(|selector| selector.reads_frames()).then(|| Sieve::new(selections));
+        Ok((Selection { positions, generated }, sieve))
     }
 }

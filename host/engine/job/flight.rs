@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::answer::Transcript;
 use super::assemble::{self, Assembler};
 use super::choose::Chooser;
+use super::sieve::Sieve;
 use super::store::{Held, Store};
 use crate::engine::generate::Sampled;
 use crate::engine::task::EventKind;
@@ -26,6 +27,7 @@ pub struct Flight {
     pub outcome: Outcome,
     /// One for each capture, until the prompt is over.
     pub assemblers: Vec<Assembler>,
+    pub sieves: Vec<Option<Sieve>>,
     /// For each capture, its frames so far. They are provisional until the prompt succeeds.
     pub frames: Vec<Vec<(Origin, Held)>>,
     transcript: Transcript,
@@ -33,7 +35,7 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(plan: &Plan, prompt: Prompt) -> Self {
+    pub fn new(plan: &Plan, prompt: Arc<Prompt>) -> Self {
         let mut outcome = Outcome {
             prompt: prompt.record.number,
             id: plan.prompts.id(&prompt.record.columns),
@@ -45,7 +47,7 @@ impl Flight {
         outcome.usage.prompt = prompt.tokens.len() as u64;
         let frames = plan.captures.iter().map(|_| Vec::new()).collect();
         let transcript = Transcript::new(plan.generate.as_ref().is_some_and(|it| it.logprobs.is_some()));
-        Self { prompt: Arc::new(prompt), outcome, assemblers: Vec::new(), frames, transcript, is_over: false }
+        Self { prompt, outcome, assemblers: Vec::new(), sieves: Vec::new(), frames, transcript, is_over: false }
     }
 
     /// Takes an event. If it moves generation on, returns the step.
@@ -73,12 +75,20 @@ impl Flight {
         Ok(step)
     }
 
+    /// Tells the selectors and stop conditions that it is over.
+    pub fn farewell(&mut self, shared: &mut Shared) -> Result<(), Fault> {
+        let mut selectors = shared.chooser.selectors.iter_mut().flatten();
+        selectors.try_for_each(|selector| selector.finish(&self.prompt, &mut self.outcome))?;
+        shared.stops.iter_mut().try_for_each(|stop| stop.finish(&self.prompt, &mut self.outcome))
+    }
+
     /// Ends it with an error and no frames.
     pub fn fail(&mut self, store: &mut Store, message: String) -> Result<(), Fault> {
         self.is_over = true;
         self.outcome.error = Some(message);
         self.assemblers.clear();
-        let mut frames = self.frames.iter_mut().flat_map(std::mem::take);
+        let waiting = self.sieves.drain(..).flatten().flat_map(|sieve| sieve.waiting);
+        let mut frames = self.frames.iter_mut().flat_map(std::mem::take).chain(waiting);
         frames.try_for_each(|(_, held)| store.take(held).map(drop)).map_err(spill_fault)
     }
 
@@ -97,7 +107,7 @@ impl Flight {
         self.transcript.push(&self.prompt, sampled, frames, &mut shared.stops)
     }
 
-    /// Takes a reader's rows. If they are a frame by themselves, commits and returns it.
+    /// Takes a reader's rows. Returns them if they are a frame by themselves, and it is kept.
     fn read(
         &mut self,
         shared: &mut Shared,
@@ -107,19 +117,46 @@ impl Flight {
     ) -> Result<Option<Frame>, Fault> {
         let (capture, row) = shared.chooser.targets[reader];
         assemble::check_finite(&shared.plan.captures[capture], row, &origin, &values)?;
-        let frame = self.assemblers[capture].add(row, &values).then_some(Frame { capture, origin, values });
-        frame.iter().try_for_each(|frame| self.commit(shared, frame.clone()))?;
-        Ok(frame)
+        let frame = Frame { capture, origin, values };
+        if let Some(sieve) = &mut self.sieves[capture] {
+            if !sieve.keeps(&mut shared.chooser.selectors[capture], &self.prompt, &frame)? {
+                return Ok(None);
+            }
+            sieve.waiting.push((frame.origin.clone(), shared.store.put(frame.values.clone()).map_err(spill_fault)?));
+        } else {
+            self.assemble(shared, row, frame.clone())?;
+        }
+        Ok(matches!(self.assemblers[capture], Assembler::Each).then_some(frame))
+    }
+
+    fn assemble(&mut self, shared: &mut Shared, row: usize, frame: Frame) -> Result<(), Fault> {
+        if self.assemblers[frame.capture].add(row, &frame.values) { self.commit(shared, frame) } else { Ok(()) }
+    }
+
+    /// Passes on the frames of a capture's sieve that its selectors retain.
+    fn sift(&mut self, shared: &mut Shared, capture: usize) -> Result<(), Fault> {
+        let Some(sieve) = &mut self.sieves[capture] else { return Ok(()) };
+        let retained = sieve.retained(&mut shared.chooser.selectors[capture], &self.prompt)?;
+        let mut result = Ok(());
+        // After an error the rest are still taken, to free them.
+        for (origin, held) in std::mem::take(&mut sieve.waiting) {
+            let values = shared.store.take(held).map_err(spill_fault)?;
+            if result.is_ok() && origin.position.is_some_and(|position| retained.binary_search(&position).is_ok()) {
+                result = self.assemble(shared, 0, Frame { capture, origin, values });
+            }
+        }
+        result
     }
 
     /// Commits the frames that needed the whole prompt.
     fn finish(&mut self, shared: &mut Shared) -> Result<(), Fault> {
-        self.is_over = true;
+        (0..self.sieves.len()).try_for_each(|capture| self.sift(shared, capture))?;
         for (capture, assembler) in std::mem::take(&mut self.assemblers).into_iter().enumerate() {
             if let Some((origin, values)) = assembler.finish(&self.prompt) {
                 self.commit(shared, Frame { capture, origin, values })?;
             }
         }
+        self.is_over = true;
         Ok(())
     }
 

@@ -7,19 +7,23 @@ mod answer;
 mod assemble;
 mod choose;
 mod flight;
+mod outlet;
+mod sieve;
 mod store;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use outlet::Totals;
 pub use store::Spill;
 
 use self::choose::Chooser;
-use self::flight::{Flight, Shared, spill_fault};
+use self::flight::{Flight, Shared};
+use self::outlet::Outlet;
 use self::store::Store;
 use super::{
-    Engine, Event, Fault, Frame, OnError, Pick, Plan, Sink, Step, StopCondition, Task, TaskId, Tokens, Usage, stops,
+    Engine, Event, Fault, OnError, Pick, Plan, Selector, Sink, Step, StopCondition, Task, TaskId, Tokens, stops,
 };
 use crate::llama::{self, Model};
 use crate::prompt::{Builder, Prompt, Record};
@@ -44,6 +48,8 @@ pub enum JobError {
 /// What a job works with beyond its plan.
 #[derive(Default)]
 pub struct Parts {
+    /// Each joins the selectors of the plan's capture with that index.
+    pub selectors: Vec<(usize, Box<dyn Selector>)>,
     /// Asked about each generated token, beside the plan's own stop strings and tool markers.
     pub stops: Vec<Box<dyn StopCondition>>,
     /// Keep each step of generation for [`Job::take_steps`].
@@ -54,32 +60,16 @@ pub struct Parts {
     pub spill: Option<Box<dyn Spill>>,
 }
 
-/// What a job has handed to its sinks.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Totals {
-    /// Prompts, failed ones included.
-    pub prompts: u64,
-    /// Failed prompts.
-    pub failed: u64,
-    /// Tokens.
-    pub usage: Usage,
-    /// The times to each prompt's first token, added up.
-    pub first_tokens: std::time::Duration,
-    /// Frames, for each capture.
-    pub frames: Vec<u64>,
-}
-
 /// One plan applied to one series of rows.
 pub struct Job {
     id: u64,
     builder: Builder,
     shared: Shared,
-    sinks: Vec<Box<dyn Sink>>,
+    outlet: Outlet,
     steps: Option<Vec<Step>>,
     /// By number. The first is the next to go to the sinks.
     flights: BTreeMap<u64, Flight>,
     finished: u64,
-    totals: Totals,
 }
 
 impl Job {
@@ -92,14 +82,13 @@ impl Job {
         let stops = plan.generate.iter().flat_map(|settings| stops::built_in(settings)).chain(parts.stops).collect();
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            builder: plan.prompts.builder(model, context, selects_roles),
-            sinks: parts.sinks,
+            builder: plan.prompts.builder(model, plan.prompt_limit(context), selects_roles),
+            outlet: Outlet::new(parts.sinks, plan.captures.len()),
             steps: parts.keep_steps.then(Vec::new),
             flights: BTreeMap::new(),
             finished: 0,
-            totals: Totals { frames: vec![0; plan.captures.len()], ..Totals::default() },
             shared: Shared {
-                chooser: Chooser::new(&plan),
+                chooser: Chooser::new(&plan, parts.selectors),
                 plan,
                 model: model.clone(),
                 stops,
@@ -159,16 +148,16 @@ impl Job {
     /// the prompt failed and the plan skips errors.
     pub fn add(&mut self, record: &Record) -> Result<Option<Task>, JobError> {
         let Shared { plan, model, chooser, .. } = &mut self.shared;
-        let (prompt, choice) = match self.builder.build(record) {
+        let (prompt, choice) = match self.builder.build(record).map(Arc::new) {
             Ok(prompt) => {
                 let choice = chooser.choose(plan, model, &prompt);
                 (prompt, choice)
             }
-            Err(error) => (Prompt { record: record.clone(), ..Prompt::default() }, Err(error.into())),
+            Err(error) => (Arc::new(Prompt { record: record.clone(), ..Prompt::default() }), Err(error.into())),
         };
         let mut flight = Flight::new(plan, prompt);
         let task = choice.map(|choice| {
-            flight.assemblers = choice.assemblers;
+            (flight.assemblers, flight.sieves) = (choice.assemblers, choice.sieves);
             Task {
                 id: TaskId { job: self.id, prompt: record.number },
                 tokens: flight.prompt.tokens.clone(),
@@ -206,69 +195,58 @@ impl Job {
 
     /// What the sinks have been given so far.
     pub fn totals(&self) -> &Totals {
-        &self.totals
+        &self.outlet.totals
     }
 
-    /// Closes every sink, and returns the first error. Prompts still in flight are dropped.
+    /// Closes every sink, and returns the first error.
+    ///
+    /// If the job has failed, finished prompts may be waiting behind unfinished ones. They go to the
+    /// sinks first, with the unfinished ones before them recorded as failed.
     pub fn close(&mut self) -> Result<(), JobError> {
-        let results: Vec<_> = self.sinks.drain(..).map(|mut sink| sink.close()).collect();
-        results.into_iter().try_for_each(|result| result.map_err(broken))
+        let is_whole = |flight: &Flight| flight.is_over && flight.outcome.error.is_none();
+        let mut flights: Vec<_> = std::mem::take(&mut self.flights).into_values().collect();
+        flights.truncate(flights.iter().rposition(is_whole).map_or(0, |last| last + 1));
+        let mut result = Ok(());
+        for mut flight in flights {
+            if !flight.is_over {
+                result = result
+                    .and(flight.fail(&mut self.shared.store, "the run stopped before this prompt was finished".into()));
+            }
+            result = result.and(self.outlet.emit(flight, &mut self.shared));
+        }
+        Ok(result.and(self.outlet.close())?)
     }
 
     /// Applies `on_error` to what just happened to a prompt, and emits those whose turn has come.
     fn settle<T>(&mut self, number: u64, result: Result<T, Fault>) -> Result<Option<T>, JobError> {
         let Some(flight) = self.flights.get_mut(&number) else { return Ok(None) };
-        let value = match (result, self.shared.plan.on_error) {
-            (Ok(value), _) => Some(value),
-            (Err(Fault::Prompt(message)), OnError::Skip) => {
-                flight.fail(&mut self.shared.store, message).map(|()| None).map_err(broken)?
+        let value = match result {
+            Ok(value) => Some(value),
+            Err(Fault::Prompt(message)) => {
+                flight.fail(&mut self.shared.store, message.clone())?;
+                if self.shared.plan.on_error == OnError::Fail {
+                    return Err(JobError::Prompt { number, origin: flight.prompt.record.origin.clone(), message });
+                }
+                None
             }
-            (Err(Fault::Prompt(message)), OnError::Fail) => {
-                return Err(JobError::Prompt { number, origin: flight.prompt.record.origin.clone(), message });
-            }
-            (Err(fault), _) => return Err(broken(fault)),
+            Err(fault) => return Err(fault.into()),
         };
-        self.finished += u64::from(flight.is_over);
+        if flight.is_over {
+            self.finished += 1;
+            flight.farewell(&mut self.shared)?;
+        }
         while let Some(first) = self.flights.first_entry().filter(|first| first.get().is_over) {
-            let flight = first.remove();
-            self.emit(flight).map_err(broken)?;
+            self.outlet.emit(first.remove(), &mut self.shared)?;
         }
         Ok(value)
     }
-
-    fn emit(&mut self, Flight { prompt, mut outcome, frames, .. }: Flight) -> Result<(), Fault> {
-        let counts: Vec<_> = frames.iter().map(|frames| frames.len() as u64).collect();
-        for (capture, frames) in frames.into_iter().enumerate() {
-            outcome.frames.insert(
-                self.shared.plan.captures[capture].name.clone(),
-                (self.totals.frames[capture], counts[capture]),
-            );
-            for (origin, held) in frames {
-                let frame = Frame { capture, origin, values: self.shared.store.take(held).map_err(spill_fault)? };
-                self.each_sink(|sink| sink.frame(&prompt, &frame))?;
-            }
-        }
-        self.each_sink(|sink| sink.finish_prompt(&prompt, &mut outcome))?;
-
-        let Totals { prompts, failed, usage, first_tokens, frames } = &mut self.totals;
-        *first_tokens += outcome.latency.first_token;
-        *prompts += 1;
-        *failed += u64::from(outcome.error.is_some());
-        usage.prompt += outcome.usage.prompt;
-        usage.generated += outcome.usage.generated;
-        usage.thinking += outcome.usage.thinking;
-        frames.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
-        Ok(())
-    }
-
-    fn each_sink(&mut self, mut call: impl FnMut(&mut dyn Sink) -> Result<(), Fault>) -> Result<(), Fault> {
-        self.sinks.iter_mut().try_for_each(|sink| call(sink.as_mut()))
-    }
 }
 
-fn broken(fault: Fault) -> JobError {
-    match fault {
-        Fault::Prompt(message) => JobError::Part(message.into()),
-        Fault::Part(error) => JobError::Part(error),
+impl From<Fault> for JobError {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Prompt(message) => Self::Part(message.into()),
+            Fault::Part(error) => Self::Part(error),
+        }
     }
 }

@@ -1,0 +1,83 @@
+//! Hands prompts that are over to a job's sinks, and counts them.
+
+use super::flight::{Flight, Shared, spill_fault};
+use crate::engine::{Fault, Frame, Sink, Usage};
+
+/// What a job has handed to its sinks.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Prompts, failed ones included.
+    pub prompts: u64,
+    /// Failed prompts.
+    pub failed: u64,
+    /// Tokens.
+    pub usage: Usage,
+    /// The times to each prompt's first token, added up.
+    pub first_tokens: std::time::Duration,
+    /// Frames, for each capture.
+    pub frames: Vec<u64>,
+}
+
+pub struct Outlet {
+    /// Each with whether it has failed, after which it is only closed.
+    sinks: Vec<(Box<dyn Sink>, bool)>,
+    pub totals: Totals,
+}
+
+impl Outlet {
+    pub fn new(sinks: Vec<Box<dyn Sink>>, captures: usize) -> Self {
+        let totals = Totals { frames: vec![0; captures], ..Totals::default() };
+        Self { sinks: sinks.into_iter().map(|sink| (sink, false)).collect(), totals }
+    }
+
+    /// When a sink fails, the others still get all of the prompt.
+    pub fn emit(
+        &mut self,
+        Flight { prompt, mut outcome, frames, .. }: Flight,
+        shared: &mut Shared,
+    ) -> Result<(), Fault> {
+        let (counts, mut result) = (Vec::from_iter(frames.iter().map(|frames| frames.len() as u64)), Ok(()));
+        for (capture, frames) in frames.into_iter().enumerate() {
+            outcome
+                .frames
+                .insert(shared.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
+            for (origin, held) in frames {
+                // Half a prompt has gone out, so no sink can be given another.
+                let values = shared
+                    .store
+                    .take(held)
+                    .inspect_err(|_| self.sinks.iter_mut().for_each(|(_, failed)| *failed = true));
+                let frame = Frame { capture, origin, values: values.map_err(spill_fault)? };
+                result = result.and(self.each_sink(|sink| sink.frame(&prompt, &frame)));
+            }
+        }
+        result = result.and(self.each_sink(|sink| sink.finish_prompt(&prompt, &mut outcome)));
+
+        // The last sink is the one that stores the run, so the totals say what it has.
+        if self.sinks.last().is_none_or(|(_, failed)| !failed) {
+            let Totals { prompts, failed, usage, first_tokens, frames } = &mut self.totals;
+            *prompts += 1;
+            *failed += u64::from(outcome.error.is_some());
+            *first_tokens += outcome.latency.first_token;
+            usage.prompt += outcome.usage.prompt;
+            usage.generated += outcome.usage.generated;
+            usage.thinking += outcome.usage.thinking;
+            frames.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+        }
+        result
+    }
+
+    /// Closes every sink, and returns the first error.
+    pub fn close(&mut self) -> Result<(), Fault> {
+        let results: Vec<_> = self.sinks.drain(..).map(|(mut sink, _)| sink.close()).collect();
+        results.into_iter().collect()
+    }
+
+    fn each_sink(&mut self, mut call: impl FnMut(&mut dyn Sink) -> Result<(), Fault>) -> Result<(), Fault> {
+        let mut result = Ok(());
+        for (sink, failed) in self.sinks.iter_mut().filter(|(_, failed)| !failed) {
+            result = result.and(call(sink.as_mut()).inspect_err(|_| *failed = true));
+        }
+        result
+    }
+}

@@ -1,0 +1,118 @@
+//! Reads a run folder back, a prompt at a time.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use ndarray_npy::npy::header::Header;
+use serde::de::DeserializeOwned;
+
+use super::{CaptureInfo, Error, Manifest};
+use crate::engine::{Frame, Outcome};
+
+/// A run folder, whole or partial, as an iterator over its prompts: each one's result, and its
+/// frames in the order that sinks get them.
+pub struct Reader {
+    manifest: Manifest,
+    results: Lines,
+    /// By capture; `None` for one that cannot be read back.
+    captures: Vec<Option<Stored>>,
+}
+
+struct Stored {
+    info: CaptureInfo,
+    path: PathBuf,
+    array: BufReader<File>,
+    index: Lines,
+}
+
+struct Lines {
+    path: PathBuf,
+    lines: std::io::Lines<BufReader<File>>,
+}
+
+impl Reader {
+    /// Opens a run folder. Captures that were saved without their array or index give no frames.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let path = folder.join("manifest.json");
+        let manifest: serde_json::Value = serde_json::from_reader(open(&path)?).map_err(Error::reading(&path))?;
+        if manifest["format"] != Manifest::FORMAT {
+            return Err(Error::reading(&path)(format!(
+                "its format is {}, and this tapline reads {}",
+                manifest["format"],
+                Manifest::FORMAT
+            )));
+        }
+        let manifest: Manifest = serde_json::from_value(manifest).map_err(Error::reading(&path))?;
+        let captures = manifest.captures.values().map(|info| Stored::open(folder, info)).collect::<Result<_, _>>()?;
+        Ok(Self { manifest, results: Lines::open(folder.join("results.jsonl"))?, captures })
+    }
+
+    /// Its manifest.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    fn read(&mut self) -> Result<Option<(Outcome, Vec<Frame>)>, Error> {
+        let Some(outcome) = self.results.next::<Outcome>()? else { return Ok(None) };
+        let mut frames = Vec::new();
+        for (capture, (name, stored)) in self.manifest.captures.keys().zip(&mut self.captures).enumerate() {
+            let Some(stored) = stored else { continue };
+            for _ in 0..outcome.frames.get(name).map_or(0, |&(_, count)| count) {
+                frames.push(stored.frame(capture)?);
+            }
+        }
+        Ok(Some((outcome, frames)))
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<(Outcome, Vec<Frame>), Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read().transpose()
+    }
+}
+
+impl Stored {
+    fn open(folder: &Path, info: &CaptureInfo) -> Result<Option<Self>, Error> {
+        let (Some(file), Some(index)) = (&info.file, &info.index) else { return Ok(None) };
+        let path = folder.join(file);
+        let mut array = open(&path)?;
+        let header = Header::from_reader(&mut array).map_err(Error::reading(&path))?;
+        let is_expected = header.shape.iter().map(|&extent| extent as u64).eq(info.shape)
+            && info.shape[1] == info.rows.len() as u64
+            && !header.layout.is_fortran()
+            && header.type_descriptor.as_string().is_some_and(|descr| descr == super::npy::descr(info.dtype));
+        if !is_expected {
+            return Err(Error::reading(&path)("its shape or type is not the manifest's"));
+        }
+        Ok(Some(Self { info: info.clone(), path, array, index: Lines::open(folder.join(index))? }))
+    }
+
+    fn frame(&mut self, capture: usize) -> Result<Frame, Error> {
+        let length =
+            self.info.shape[1].saturating_mul(self.info.shape[2]).saturating_mul(self.info.dtype.size() as u64);
+        let mut bytes = Vec::new();
+        let read = self.array.by_ref().take(length).read_to_end(&mut bytes).map_err(Error::reading(&self.path))?;
+        let origin = self.index.next()?.filter(|_| read as u64 == length);
+        let origin = origin
+            .ok_or_else(|| Error::reading(&self.path)("it or its index has fewer frames than results.jsonl says"))?;
+        Ok(Frame { capture, origin, values: self.info.dtype.decode(&bytes).into() })
+    }
+}
+
+impl Lines {
+    fn open(path: PathBuf) -> Result<Self, Error> {
+        Ok(Self { lines: open(&path)?.lines(), path })
+    }
+
+    fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
+        let line = self.lines.next().transpose().map_err(Error::reading(&self.path))?;
+        line.map(|line| serde_json::from_str(&line)).transpose().map_err(Error::reading(&self.path))
+    }
+}
+
+fn open(path: &Path) -> Result<BufReader<File>, Error> {
+    File::open(path).map(BufReader::new).map_err(Error::reading(path))
+}

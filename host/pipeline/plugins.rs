@@ -1,0 +1,133 @@
+//! `plugins`, and the places that use them.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::Problem;
+use super::cursor::Cursor;
+use super::generate::StopSpec;
+use super::spec::{SelectorSpec, Spec};
+use super::yaml::Shape;
+use crate::plugin::{BUILTINS, Declaration, Limits, Role, Source};
+use crate::prompt::Columns;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PluginSpec {
+    pub source: String,
+    #[serde(default)]
+    config: Columns,
+    #[serde(default)]
+    pub files: IndexMap<String, PathBuf>,
+    #[serde(default)]
+    limits: Limits,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SinkSpec {
+    plugin: String,
+    captures: Option<Vec<String>>,
+}
+
+/// A pipeline's plugins, and what each is used as.
+#[derive(Debug, Clone, Default)]
+pub struct Wiring {
+    /// In the order declared.
+    pub plugins: Vec<Declaration>,
+    /// Selectors first, then stop conditions, then sinks.
+    pub uses: Vec<Use>,
+}
+
+/// One use of a plugin, which is one instance in each job.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Use {
+    /// Its index among the plugins.
+    pub plugin: usize,
+    /// What it is used as.
+    pub role: Role,
+    /// By index in the plan: a selector's one capture, or those that a sink is given.
+    pub captures: Vec<usize>,
+}
+
+pub fn wiring(spec: &Spec, base: &Path, at: &Cursor) -> Result<Wiring, Problem> {
+    at.key("plugins").check_names(spec.plugins.keys())?;
+    let uses = uses(spec, at)?;
+    let mut plugins = Vec::new();
+    for (index, (name, PluginSpec { source, config, files, limits })) in spec.plugins.iter().enumerate() {
+        let at = at.key("plugins").key(name);
+        if !uses.iter().any(|used| used.plugin == index) {
+            let help =
+                format!("put {{plugin: {name}}} in a capture's `tokens`, in `generate.stop` or in `output.sinks`");
+            return Err(at.problem(format!("the plugin `{name}` is never used")).help(help));
+        }
+        let source = Source::parse(source, base).ok_or_else(|| {
+            let names = BUILTINS.each_ref().map(|builtin| Source::Builtin(builtin).to_string());
+            at.key("source").problem("there is no such bundled plugin").choices(source, &names)
+        })?;
+        let files = files.iter().map(|(name, path)| (name.clone(), base.join(path))).collect();
+        plugins.push(Declaration { name: name.clone(), source, config: config.clone().into(), files, limits: *limits });
+    }
+    for (index, (name, capture)) in spec.capture.iter().enumerate() {
+        let at = at.key("capture").key(name);
+        let is_read = uses.iter().any(|used| used.role == Role::Stop || used.captures.contains(&index));
+        at.forbid(&[("save", capture.save == Some(false) && !is_read)], "to turn off a capture that no plugin reads")?;
+        at.forbid(&[("index", capture.save == Some(false) && capture.index == Some(true))], "with `save: false`")?;
+    }
+    Ok(Wiring { plugins, uses })
+}
+
+fn uses(spec: &Spec, at: &Cursor) -> Result<Vec<Use>, Problem> {
+    let mut uses: Vec<Use> = Vec::new();
+    let mut add = |name: &str, role, captures: Vec<usize>, at: Cursor| {
+        let plugin = index_in(&spec.plugins, name, "plugin", &at.key("plugin"))?;
+        let repeats = |used: &Use| {
+            (used.plugin, used.role) == (plugin, role) && (role != Role::Selector || used.captures == captures)
+        };
+        if uses.iter().any(repeats) {
+            return Err(at
+                .problem(format!("the plugin `{name}` is listed twice here"))
+                .help("declare it again under another name"));
+        }
+        uses.push(Use { plugin, role, captures });
+        Ok(())
+    };
+    for (capture, (name, written)) in spec.capture.iter().enumerate() {
+        let at = at.key("capture").key(name).key("tokens");
+        let selectors = match &written.tokens {
+            Some(Shape::Scalar(one) | Shape::Map(one)) => vec![(one, at)],
+            Some(Shape::List(list)) => list.iter().zip((0..).map(|index| at.key(index))).collect(),
+            None => Vec::new(),
+        };
+        for (selector, at) in selectors {
+            if let SelectorSpec::Plugin(plugin) = selector {
+                add(plugin, Role::Selector, vec![capture], at)?;
+            }
+        }
+    }
+    for (index, stop) in spec.generate.iter().flat_map(|generate| generate.stops()).enumerate() {
+        if let StopSpec::Map(stop) = stop {
+            add(&stop.plugin, Role::Stop, Vec::new(), at.key("generate").key("stop").key(index))?;
+        }
+    }
+    for (index, SinkSpec { plugin, captures }) in spec.output.sinks.iter().enumerate() {
+        let at = at.key("output").key("sinks").key(index);
+        let find =
+            |(index, name): (usize, &String)| index_in(&spec.capture, name, "capture", &at.key("captures").key(index));
+        let mut captures: Vec<_> = match captures {
+            Some(names) => names.iter().enumerate().map(find).collect::<Result<_, _>>()?,
+            None => (0..spec.capture.len()).collect(),
+        };
+        captures.sort_unstable();
+        captures.dedup();
+        add(plugin, Role::Sink, captures, at)?;
+    }
+    Ok(uses)
+}
+
+fn index_in<T>(declared: &IndexMap<String, T>, name: &str, what: &str, at: &Cursor) -> Result<usize, Problem> {
+    let missing = || at.problem(format!("there is no {what} `{name}`")).choices(name, &Vec::from_iter(declared.keys()));
+    declared.get_index_of(name).ok_or_else(missing)
+}

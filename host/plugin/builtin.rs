@@ -1,0 +1,42 @@
+//! The bundled plugins, embedded from `plugins/dist`.
+
+use super::Role;
+
+/// A bundled plugin.
+#[derive(PartialEq, Eq)]
+pub struct Builtin {
+    /// The NAME of `builtin:NAME`.
+    pub name: &'static str,
+    /// What it is used as.
+    pub role: Role,
+    /// What it does.
+    pub about: &'static str,
+    pub(super) code: &'static [u8],
+}
+
+impl std::fmt::Debug for Builtin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+macro_rules! builtin {
+    ($name:literal, $role:ident, $about:literal) => {
+        Builtin {
+            name: $name,
+            role: Role::$role,
+            about: $about,
+            code: include_bytes!(concat!("../../plugins/dist/", $name, ".wasm")),
+        }
+    };
+}
+
+/// Every bundled plugin.
+pub static BUILTINS: [Builtin; 6] = [
+    builtin!("sentence-ends", Selector, "each token of the prompt that ends a sentence"),
+    builtin!("top-norm", Selector, "each prompt's k tokens with the largest norm"),
+    builtin!("probe-stop", Stop, "halts when a logistic probe's smoothed score reaches a threshold"),
+    builtin!("loop-stop", Stop, "halts when hidden states start repeating"),
+    builtin!("stats", Sink, "the mean and variance of each layer's values"),
+    builtin!("top-activations", Sink, "the k contexts that most excite given directions"),
+];

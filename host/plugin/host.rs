@@ -1,0 +1,247 @@
+//! The `host` interface: what a guest can ask of us.
+
+use std::sync::Arc;
+
+use serde_json::Value as Json;
+use wasmtime::component::Resource;
+use wasmtime::{Result, bail, ensure, format_err};
+
+use super::Role;
+use super::bindings::host::{self, CaptureInfo, Level, ModelInfo};
+use super::sandbox::{State, printable};
+use crate::engine::{Frame, Generated, Outcome};
+use crate::llama::Token;
+use crate::prompt::Prompt;
+
+/// The most that is attached to one prompt, and to all that are not finished.
+const MAX_ATTACHED: usize = 1 << 20;
+const MAX_PENDING: usize = 16 << 20;
+
+pub struct PromptView {
+    pub prompt: Arc<Prompt>,
+    pub outcome: Option<Box<Outcome>>,
+}
+
+pub struct TokenView {
+    position: usize,
+    token: Token,
+    text: String,
+    is_thought: bool,
+    answer: String,
+    frames: Vec<Frame>,
+}
+
+impl From<&Generated<'_>> for TokenView {
+    fn from(&Generated { position, token, piece, is_thought, answer, frames, .. }: &Generated<'_>) -> Self {
+        Self { position, token, text: piece.into(), is_thought, answer: answer.into(), frames: frames.into() }
+    }
+}
+
+/// A guest's `open` has been refused on its behalf.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+/// Puts a value in place of an earlier one, or into it if both are objects.
+pub fn merge(earlier: &mut Json, value: Json) {
+    match (earlier, value) {
+        (Json::Object(earlier), Json::Object(entries)) => earlier.extend(entries),
+        (earlier, value) => *earlier = value,
+    }
+}
+
+impl State {
+    /// What the guest has attached to a prompt.
+    pub fn take_attached(&mut self, prompt: u64) -> Option<Json> {
+        let (value, bytes) = self.attached.remove(&prompt)?;
+        self.attached_bytes -= bytes;
+        Some(value)
+    }
+
+    fn capture_info(&self, index: usize) -> CaptureInfo {
+        let capture = &self.scene.captures[index];
+        let layers = capture.layers.iter().map(|layer| layer.map(|layer| layer as u32)).collect();
+        CaptureInfo { name: capture.name.clone(), width: capture.width as u32, layers }
+    }
+
+    fn row_of(&self, frame: &Resource<Frame>, index: u32) -> Result<&[f32]> {
+        let frame = self.table.get(frame)?;
+        let mut rows = frame.values.chunks(self.scene.captures[frame.capture].width.max(1));
+        let count = rows.len();
+        rows.nth(index as usize).ok_or_else(|| format_err!("it asked for row {index} of a frame that has {count}"))
+    }
+}
+
+fn little_endian(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+impl host::Host for State {
+    fn model(&mut self) -> Result<ModelInfo> {
+        let model = &self.scene.model;
+        let [layers, width, vocab, context] =
+            [model.layers, model.width, model.vocab, model.context].map(|size| size as u32);
+        Ok(ModelInfo { architecture: model.architecture.clone(), layers, width, vocab, context })
+    }
+
+    fn captures(&mut self) -> Result<Vec<CaptureInfo>> {
+        Ok(self.shown.iter().map(|&index| self.capture_info(index)).collect())
+    }
+
+    fn watch(&mut self, name: String) -> Result<CaptureInfo> {
+        ensure!(self.role == Role::Stop, "only a stop condition can call `watch`");
+        let problem = match self.scene.captures.iter().position(|capture| capture.name == name) {
+            Some(index) if self.scene.captures[index].has_generated => {
+                self.watched.extend((!self.watched.contains(&index)).then_some(index));
+                return Ok(self.capture_info(index));
+            }
+            Some(_) => {
+                "has no frames of generated tokens, so it could never fire; give that capture `tokens: generated` and no `pool`"
+            }
+            None => "is no capture of the pipeline",
+        };
+        Err(Refusal(format!("it watches `{}`, which {problem}", printable(&name))).into())
+    }
+
+    fn log(&mut self, level: Level, message: String) -> Result<()> {
+        self.log.line(level, &message)
+    }
+
+    fn read_file(&mut self, name: String) -> Result<Result<Vec<u8>, String>> {
+        Ok(self.plugin.0.granted.read(&name))
+    }
+
+    fn append_output(&mut self, name: String, bytes: Vec<u8>) -> Result<Result<(), String>> {
+        self.output.as_ref().map_or(Ok(Err("only a sink has a folder".into())), |quota| quota.append(&name, &bytes))
+    }
+}
+
+impl host::HostPrompt for State {
+    fn number(&mut self, prompt: Resource<PromptView>) -> Result<u64> {
+        Ok(self.table.get(&prompt)?.prompt.record.number)
+    }
+
+    fn columns(&mut self, prompt: Resource<PromptView>) -> Result<String> {
+        Ok(serde_json::to_string(&self.table.get(&prompt)?.prompt.record.columns)?)
+    }
+
+    fn token_ids(&mut self, prompt: Resource<PromptView>) -> Result<Vec<u32>> {
+        Ok(self.table.get(&prompt)?.prompt.tokens.iter().map(|&token| token as u32).collect())
+    }
+
+    fn tokens(&mut self, prompt: Resource<PromptView>) -> Result<Vec<String>> {
+        Ok(self.table.get(&prompt)?.prompt.pieces.clone())
+    }
+
+    fn outcome(&mut self, prompt: Resource<PromptView>) -> Result<Option<String>> {
+        let Some(outcome) = &self.table.get(&prompt)?.outcome else { return Ok(None) };
+        // In a replay it would hold the plugin's own earlier values.
+        let mut line = serde_json::to_value(outcome)?;
+        line.as_object_mut().map(|fields| fields.shift_remove("plugins"));
+        Ok(Some(line.to_string()))
+    }
+
+    fn attach(&mut self, prompt: Resource<PromptView>, json: String) -> Result<()> {
+        let number = self.number(prompt)?;
+        let too_much = || {
+            format_err!(
+                "it attached more than {} MiB to a prompt, or {} MiB to unfinished ones",
+                MAX_ATTACHED >> 20,
+                MAX_PENDING >> 20
+            )
+        };
+        if json.len() > MAX_ATTACHED {
+            return Err(too_much());
+        }
+        let mut attached = self.take_attached(number).unwrap_or_default();
+        match serde_json::from_str(&json) {
+            Ok(value) => merge(&mut attached, value),
+            Err(error) => bail!("it attached something that is not JSON ({error})"),
+        }
+        let bytes = attached.to_string().len();
+        self.attached_bytes += bytes;
+        self.attached.insert(number, (attached, bytes));
+        if bytes > MAX_ATTACHED || self.attached_bytes > MAX_PENDING { Err(too_much()) } else { Ok(()) }
+    }
+
+    fn drop(&mut self, prompt: Resource<PromptView>) -> Result<()> {
+        Ok(self.table.delete(prompt).map(drop)?)
+    }
+}
+
+impl host::HostFrame for State {
+    fn capture(&mut self, frame: Resource<Frame>) -> Result<String> {
+        Ok(self.scene.captures[self.table.get(&frame)?.capture].name.clone())
+    }
+
+    fn phase(&mut self, frame: Resource<Frame>) -> Result<String> {
+        Ok(self.table.get(&frame)?.origin.phase.to_string())
+    }
+
+    fn position(&mut self, frame: Resource<Frame>) -> Result<Option<u32>> {
+        Ok(self.table.get(&frame)?.origin.position.map(|position| position as u32))
+    }
+
+    fn token_id(&mut self, frame: Resource<Frame>) -> Result<Option<u32>> {
+        Ok(self.table.get(&frame)?.origin.token_id.map(|token| token as u32))
+    }
+
+    fn text(&mut self, frame: Resource<Frame>) -> Result<Option<String>> {
+        Ok(self.table.get(&frame)?.origin.text.clone())
+    }
+
+    fn row(&mut self, frame: Resource<Frame>, index: u32) -> Result<Vec<f32>> {
+        self.row_of(&frame, index).map(Vec::from)
+    }
+
+    fn values(&mut self, frame: Resource<Frame>) -> Result<Vec<f32>> {
+        Ok(self.table.get(&frame)?.values.to_vec())
+    }
+
+    fn row_bytes(&mut self, frame: Resource<Frame>, index: u32) -> Result<Vec<u8>> {
+        self.row_of(&frame, index).map(little_endian)
+    }
+
+    fn values_bytes(&mut self, frame: Resource<Frame>) -> Result<Vec<u8>> {
+        Ok(little_endian(&self.table.get(&frame)?.values))
+    }
+
+    fn drop(&mut self, frame: Resource<Frame>) -> Result<()> {
+        Ok(self.table.delete(frame).map(drop)?)
+    }
+}
+
+impl host::HostToken for State {
+    fn position(&mut self, token: Resource<TokenView>) -> Result<u32> {
+        Ok(self.table.get(&token)?.position as u32)
+    }
+
+    fn id(&mut self, token: Resource<TokenView>) -> Result<u32> {
+        Ok(self.table.get(&token)?.token as u32)
+    }
+
+    fn text(&mut self, token: Resource<TokenView>) -> Result<String> {
+        Ok(self.table.get(&token)?.text.clone())
+    }
+
+    fn is_thought(&mut self, token: Resource<TokenView>) -> Result<bool> {
+        Ok(self.table.get(&token)?.is_thought)
+    }
+
+    fn answer(&mut self, token: Resource<TokenView>) -> Result<String> {
+        Ok(self.table.get(&token)?.answer.clone())
+    }
+
+    fn frame(&mut self, token: Resource<TokenView>, name: String) -> Result<Option<Resource<Frame>>> {
+        let watched = self.watched.iter().copied().find(|&index| self.scene.captures[index].name == name);
+        let capture = watched.ok_or_else(|| {
+            format_err!("it asked for a frame of `{}` without calling `watch` in `open`", printable(&name))
+        })?;
+        let frame = self.table.get(&token)?.frames.iter().find(|frame| frame.capture == capture).cloned();
+        Ok(frame.map(|frame| self.table.push(frame)).transpose()?)
+    }
+
+    fn drop(&mut self, token: Resource<TokenView>) -> Result<()> {
+        Ok(self.table.delete(token).map(drop)?)
+    }
+}

@@ -1,0 +1,179 @@
+//! Runs a plugin on a stored run, or on made-up frames, through the real sandbox and with no model.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{Error, made_up, plugins};
+use crate::engine::{Fault, Frame, FramePhase, Generated, JobError, Outcome, Selector, Sink, StopCondition, Verdict};
+use crate::output::{self, Reader};
+use crate::plugin::{Plugin, Role, Scene};
+use crate::prompt::{Prompt, Record};
+
+type Recorded = Result<(Outcome, Vec<Frame>), output::Error>;
+
+/// Prompts with their frames, as a job gave them to its sinks.
+pub struct Recording {
+    pub(super) scene: Scene,
+    /// The captures whose frames are there.
+    pub(super) stored: Vec<usize>,
+    pub(super) prompts: Box<dyn Iterator<Item = Recorded>>,
+}
+
+/// What a plugin made of one prompt.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Replayed {
+    /// The prompt's number.
+    pub prompt: u64,
+    /// As a selector: the positions that it selects and, judging by the frames that are stored, keeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selected: Option<Vec<usize>>,
+    /// As a selector: its error for this prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// As a stop condition: the 0-based generated token at which it halts, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halted: Option<(usize, String)>,
+    /// What it attached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attached: Option<serde_json::Value>,
+}
+
+impl Recording {
+    /// A run folder.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let reader = Reader::open(folder)?;
+        let (model, captures) = (reader.manifest().model.clone(), reader.manifest().captures.clone());
+        let stored = (0..captures.len())
+            .filter(|&index| captures[index].file.is_some() && captures[index].index.is_some())
+            .collect();
+        let generated = Reader::open(folder)?.try_fold(vec![false; captures.len()], |mut generated, prompt| {
+            prompt?.1.iter().for_each(|frame| generated[frame.capture] |= frame.origin.phase == FramePhase::Generated);
+            Ok::<_, output::Error>(generated)
+        })?;
+        Ok(Self {
+            scene: plugins::scene(&model, &captures, |index| generated[index]),
+            stored,
+            prompts: Box::new(reader),
+        })
+    }
+
+    /// A few prompts with answers, and a capture `resid` that has made-up values for each token.
+    pub fn made_up() -> Self {
+        made_up::recording()
+    }
+
+    /// Plays it to each role that the plugin has, and tells `report` of each prompt.
+    ///
+    /// A sink is given `captures`, or all that are stored, and writes into `folder`. A selector
+    /// selects for the first of them.
+    pub fn replay(
+        self,
+        plugin: &Plugin,
+        captures: &[String],
+        folder: &Path,
+        mut report: impl FnMut(Replayed),
+    ) -> Result<(), Error> {
+        let (chosen, has) = (self.choose(captures)?, |role| plugin.roles().contains(&role));
+        let first = || {
+            chosen.first().copied().ok_or_else(|| Error::Replay("a selector needs a run with a stored capture".into()))
+        };
+        let mut selector =
+            if has(Role::Selector) { Some((plugin.selector(&self.scene, first()?)?, first()?)) } else { None };
+        let mut stop = has(Role::Stop).then(|| plugin.stop(&self.scene)).transpose()?;
+        let mut sink = has(Role::Sink).then(|| plugin.sink(&self.scene, &chosen, folder)).transpose()?;
+
+        for recorded in self.prompts {
+            let (mut outcome, frames) = recorded?;
+            outcome.plugins.clear();
+            let record = Record { number: outcome.prompt, columns: outcome.columns.clone(), ..Record::default() };
+            let (tokens, pieces) = (outcome.prompt_token_ids.clone(), outcome.prompt_tokens.clone());
+            let prompt = Arc::new(Prompt { record, text: pieces.concat(), tokens, pieces, ..Prompt::default() });
+            let mut replayed = Replayed { prompt: outcome.prompt, ..Replayed::default() };
+            let mut play = || {
+                if let Some((selector, capture)) = selector.as_mut().filter(|_| !prompt.tokens.is_empty()) {
+                    match select(selector, &prompt, frames.iter().filter(|frame| frame.capture == *capture)) {
+                        Err(Fault::Prompt(message)) => replayed.error = Some(message),
+                        selected => replayed.selected = Some(selected?),
+                    }
+                    selector.finish(&prompt, &mut outcome)?;
+                }
+                if let Some(stop) = &mut stop {
+                    replayed.halted = check(stop, &prompt, &outcome, &frames)?;
+                    stop.finish(&prompt, &mut outcome)?;
+                }
+                sink.iter_mut().try_for_each(|sink| {
+                    frames.iter().try_for_each(|frame| sink.frame(&prompt, frame))?;
+                    sink.finish_prompt(&prompt, &mut outcome)
+                })
+            };
+            play().map_err(JobError::from)?;
+            report(Replayed { attached: outcome.plugins.into_values().next(), ..replayed });
+        }
+        Ok(sink.iter_mut().try_for_each(Sink::close).map_err(JobError::from)?)
+    }
+
+    fn choose(&self, names: &[String]) -> Result<Vec<usize>, Error> {
+        let name_of = |&index: &usize| &self.scene.captures[index].name;
+        if let Some(absent) = names.iter().find(|name| !self.stored.iter().any(|index| name_of(index) == *name)) {
+            let stored: Vec<_> = self.stored.iter().map(name_of).collect();
+            return Err(Error::Replay(format!("`{absent}` is not stored with its index; these are: {stored:?}")));
+        }
+        Ok(self.stored.iter().copied().filter(|index| names.is_empty() || names.contains(name_of(index))).collect())
+    }
+}
+
+fn select<'a>(
+    selector: &mut dyn Selector,
+    prompt: &Arc<Prompt>,
+    frames: impl Iterator<Item = &'a Frame>,
+) -> Result<Vec<usize>, Fault> {
+    let selection = selector.select(prompt)?;
+    let mut kept = if selector.reads_frames() { Vec::new() } else { selection.positions.clone() };
+    for (frame, position) in frames.filter_map(|frame| Some((frame, frame.origin.position?))) {
+        let is_picked = if frame.origin.phase == FramePhase::Generated {
+            selection.generated
+        } else {
+            selection.positions.contains(&position)
+        };
+        kept.extend((is_picked && (!selector.reads_frames() || selector.keep(prompt, frame)?)).then_some(position));
+    }
+    if selector.reads_frames() {
+        selector.retain(prompt, &mut kept)?;
+    }
+    kept.sort_unstable();
+    kept.dedup();
+    Ok(kept)
+}
+
+/// A run does not record which tokens were thoughts, so all are played as the answer.
+fn check(
+    stop: &mut dyn StopCondition,
+    prompt: &Arc<Prompt>,
+    outcome: &Outcome,
+    frames: &[Frame],
+) -> Result<Option<(usize, String)>, Fault> {
+    let Some(recorded) = &outcome.answer else { return Ok(None) };
+    let is_injected = |position: &usize| {
+        recorded
+            .injected
+            .iter()
+            .any(|it| position.checked_sub(it.position).is_some_and(|offset| offset < it.token_ids.len()))
+    };
+    let positions = (prompt.tokens.len()..).filter(|position| !is_injected(position));
+    let mut answer = String::new();
+    for (index, ((&token, piece), position)) in
+        recorded.token_ids.iter().zip(&recorded.tokens).zip(positions).enumerate()
+    {
+        let frames: Vec<_> = frames.iter().filter(|frame| frame.origin.position == Some(position)).cloned().collect();
+        let start = answer.len();
+        answer += piece;
+        let generated =
+            Generated { position, token, piece, is_thought: false, answer: &answer, start, frames: &frames };
+        if let Verdict::Stop { by, .. } = stop.check(prompt, &generated)? {
+            return Ok(Some((index, by.map(|by| by.reason).unwrap_or_default())));
+        }
+    }
+    Ok(None)
+}
