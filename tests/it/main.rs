@@ -9,6 +9,7 @@ mod hub;
 mod import;
 mod library;
 mod mistakes;
+mod plugins;
 mod prompt_files;
 mod reference;
 mod run_folder;

@@ -194,7 +194,7 @@ def greedy_answers() -> list[dict[str, Any]]:
 def renderings() -> list[dict[str, Any]]:
     """Conversations through chat.jinja."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    place = {"type": "string", "description": "A <town> & its café's \"name\"", "enum": []}
+    place = {"type": "string", "description": 'A <town> & its café\'s "name"', "enum": []}
     parameters = {"type": "object", "properties": {"place": place, "days": {"maximum": 1.5, "default": None}}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
     call = {"function": {"name": "weather", "arguments": {"place": "東京", "days": [1, True]}}}
