@@ -3,6 +3,7 @@
 mod capture;
 mod generation;
 mod harness;
+mod plugins;
 
 use std::path::PathBuf;
 
@@ -28,6 +29,8 @@ enum Name {
     Capture,
     Memory,
     Streams,
+    PluginCall,
+    PluginStart,
 }
 
 fn main() {
@@ -38,6 +41,8 @@ fn main() {
             Name::Capture => capture::speed(&bench, arguments.statements.as_deref()),
             Name::Memory => capture::memory(&bench),
             Name::Streams => generation::streams(&bench),
+            Name::PluginCall => plugins::call(&bench),
+            Name::PluginStart => plugins::start(&bench),
         }
     }
 }
