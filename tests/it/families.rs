@@ -36,7 +36,9 @@ fn points(work: &Work) -> Json {
 
 #[test]
 fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
-    for (architecture, prefix_tree) in [("qwen3", true), ("command-r", true), ("gemma3", false), ("mamba", false)] {
+    for (architecture, prefix_tree) in
+        [("qwen3", true), ("qwen3moe", true), ("command-r", true), ("gemma3", false), ("mamba", false)]
+    {
         let work = work_with(architecture);
         let paths = fast_equals_plain(&work, "capture.x.layers=[0, 1]");
         assert_eq!(paths, json!({"early_exit": true, "packing": true, "prefix_tree": prefix_tree}), "{architecture}");
@@ -46,7 +48,7 @@ fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
 
 #[test]
 fn the_branches_add_up_to_the_residual() {
-    for architecture in ["llama", "qwen3", "gemma3"] {
+    for architecture in ["llama", "qwen3", "qwen3moe", "gemma3"] {
         let points = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"];
         let captures = points.map(|point| format!("{point}: {{point: {point}, layers: all, tokens: prompt}}"));
         let sets = [&format!("capture={{{}}}", captures.join(", ")), "prompts.items=[a prompt longer than the window]"];
@@ -67,13 +69,38 @@ fn blocks_without_two_branches_in_a_row_have_no_inner_points() {
 }
 
 #[test]
-fn a_bidirectional_model_sees_each_prompt_whole() {
-    let work = work_with("bert");
-    let paths =
-        fast_equals_plain(&work, "capture.x={tensor: 'ffn_out-{layer}', layers: all, tokens: {positions: [-4, -1]}}");
-    assert_eq!(paths, json!({"early_exit": false, "packing": false, "prefix_tree": false}));
-    let first = work
-        .run(PIPELINE, &["capture.x={tensor: ffn_out-1, tokens: first}", "prompts.items=[same start, same end]"])
-        .array("x");
-    assert_different(first.slice(s![..1, .., ..]), first.slice(s![1.., .., ..]));
+fn a_bidirectional_model_sees_each_prompt_whole_and_cannot_generate() {
+    for architecture in ["bert", "t5encoder"] {
+        let work = work_with(architecture);
+        let paths = fast_equals_plain(
+            &work,
+            "capture.x={tensor: 'ffn_out-{layer}', layers: [0, 1], tokens: {positions: [-4, -1]}}",
+        );
+        assert_eq!((&paths["packing"], &paths["prefix_tree"]), (&json!(false), &json!(false)));
+        let sets = ["capture.x={tensor: ffn_out-1, tokens: first}", "prompts.items=[same start, same end]"];
+        let first = work.run(PIPELINE, &sets).array("x");
+        assert_different(first.slice(s![..1, .., ..]), first.slice(s![1.., .., ..]));
+        assert_mentions(&work.refused(2, PIPELINE, &[sets[0], sets[1], "generate={}"]), &["cannot generate"]);
+    }
+}
+
+#[test]
+fn sentence_pieces_added_spaces_upset_neither_selectors_nor_chat_nor_markers() {
+    let work = Work::new();
+    Tiny::flat().with_sentence_piece().write(&work.path("tiny.gguf"));
+    let raw = work.run(PIPELINE, &["prompts.items=['a b<|turn|>é a']", "capture.x.tokens={regex: '[aé]'}"]);
+    assert_eq!(raw.results("prompt_tokens"), json!([["<s>", " a", " b", "<|turn|>", " ", "", "é", " a"]]));
+    assert_eq!(raw.index("x", "position"), json!([1, 5, 6, 7]));
+
+    work.write("t.jinja", "{{ bos_token }}a b<|turn|>{{ messages[0].content }}");
+    let chat =
+        work.run(PIPELINE, &["prompts={items: [é a], chat: {template: t.jinja}}", "capture.x.tokens={role: user}"]);
+    assert_eq!(
+        (chat.results("prompt_token_ids"), chat.index("x", "position")),
+        (raw.results("prompt_token_ids"), json!([5, 6, 7]))
+    );
+
+    let thinking = "generate={max_tokens: 1, thinking: {open: '[', close: ab, budget: 0}}";
+    let closed = work.run(PIPELINE, &["prompts.items=['b b [']", thinking]);
+    assert_eq!(closed.results("injected")[0][0]["token_ids"], json!([252, 253]));
 }

@@ -33,6 +33,8 @@ impl Tiny {
         match architecture {
             "mamba" => model.mamba(),
             "bert" => model.bert(),
+            "t5encoder" => model.t5_encoder(),
+            "qwen3moe" => model.mixture_of_experts(),
             _ => model.transformer(),
         }
         model
@@ -43,6 +45,20 @@ impl Tiny {
         let mut model = Self::new("llama");
         model.tensors.iter_mut().find(|(info, _)| info.name == "output_norm.weight").unwrap().1.fill(0.0);
         model
+    }
+
+    /// With a SentencePiece tokenizer, which puts a space before each text. Its only pieces are
+    /// `▁`, `a`, `b`, `▁a` and `▁b`, in place of bytes that UTF-8 never uses.
+    pub fn with_sentence_piece(mut self) -> Self {
+        let pieces = ["▁", "a", "b", "▁a", "▁b", "<s>", "</s>", "<|turn|>"].map(String::from);
+        self.metadata.retain(|(key, _)| !key.ends_with(".pre") && !key.ends_with(".merges"));
+        self.set("tokenizer.ggml.model", Value::Text("llama".into()));
+        self.set(
+            "tokenizer.ggml.tokens",
+            Value::Texts((0..251).map(|byte| format!("<0x{byte:02X}>")).chain(pieces).collect()),
+        );
+        self.set("tokenizer.ggml.token_type", Value::I32s([vec![6; 251], vec![1; 5], vec![3; 3]].concat()));
+        self
     }
 
     pub fn set(&mut self, key: &str, value: Value) -> &mut Self {
@@ -96,7 +112,7 @@ impl Tiny {
         if self.architecture != "command-r" {
             self.add_to_blocks("ffn_norm.weight", &[WIDTH]);
         }
-        if ["qwen3", "gemma3"].contains(&self.architecture) {
+        if ["qwen3", "qwen3moe", "gemma3"].contains(&self.architecture) {
             self.add_to_blocks("attn_q_norm.weight", &[HEAD]);
             self.add_to_blocks("attn_k_norm.weight", &[HEAD]);
         }
@@ -104,6 +120,27 @@ impl Tiny {
             self.sizes(&[("attention.sliding_window", 8)]);
             self.add_to_blocks("post_attention_norm.weight", &[WIDTH]);
             self.add_to_blocks("post_ffw_norm.weight", &[WIDTH]);
+        }
+    }
+
+    fn mixture_of_experts(&mut self) {
+        const EXPERTS: usize = 4;
+        self.transformer();
+        self.tensors
+            .retain(|(info, _)| !["ffn_up", "ffn_gate", "ffn_down"].iter().any(|dense| info.name.contains(dense)));
+        self.sizes(&[("expert_count", EXPERTS), ("expert_used_count", 2), ("expert_feed_forward_length", HIDDEN)]);
+        self.add_to_blocks("ffn_gate_inp.weight", &[WIDTH, EXPERTS]);
+        self.add_to_blocks("ffn_gate_exps.weight", &[WIDTH, HIDDEN, EXPERTS]);
+        self.add_to_blocks("ffn_up_exps.weight", &[WIDTH, HIDDEN, EXPERTS]);
+        self.add_to_blocks("ffn_down_exps.weight", &[HIDDEN, WIDTH, EXPERTS]);
+    }
+
+    fn t5_encoder(&mut self) {
+        self.transformer();
+        self.sizes(&[("attention.relative_buckets_count", 32)]);
+        self.add("blk.0.attn_rel_b.weight", &[WIDTH / HEAD, 32]);
+        for (info, _) in &mut self.tensors[1..] {
+            info.name = format!("enc.{}", info.name.replace("attn_output", "attn_o"));
         }
     }
 
