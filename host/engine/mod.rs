@@ -25,6 +25,7 @@ mod watch;
 pub use capture::{Capture, CaptureError, Request, TokenSelector};
 pub use decode::{Engine, FastPaths, Stats};
 pub use generate::{EogRamp, Generation, Logprob, Markers, Thinking};
+pub(crate) use job::WINDOW_PROMPTS;
 pub use job::{Job, JobError, Parts, Spill, Totals};
 pub use outcome::{Answer, Finish, Injected, Latency, Outcome, Step, StoppedBy, Usage};
 pub use parts::{Fault, Frame, FramePhase, Generated, Origin, Selection, Selector, Sink, StopCondition, Verdict};

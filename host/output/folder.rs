@@ -63,9 +63,12 @@ impl RunFolder {
         Ok(self.target)
     }
 
-    /// Removes a folder in which nothing worth keeping was written.
-    pub fn discard(self) -> Result<(), Error> {
-        fs::remove_dir_all(&self.partial).map_err(Error::writing(&self.partial))
+    /// Removes a folder in which nothing worth keeping was written. This follows some other error,
+    /// which a failure here must not hide.
+    pub fn discard(self) {
+        if let Err(error) = fs::remove_dir_all(&self.partial) {
+            tracing::warn!("cannot remove {}: {error}", self.partial.display());
+        }
     }
 
     fn named(target: &Path) -> Result<Self, Error> {

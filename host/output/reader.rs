@@ -15,6 +15,7 @@ use crate::engine::{Frame, Outcome};
 pub struct Reader {
     manifest: Manifest,
     results: Lines,
+    prompts_read: u64,
     /// By capture; `None` for one that cannot be read back.
     captures: Vec<Option<Stored>>,
 }
@@ -24,6 +25,7 @@ struct Stored {
     path: PathBuf,
     array: BufReader<File>,
     index: Lines,
+    frames_read: u64,
 }
 
 struct Lines {
@@ -45,7 +47,7 @@ impl Reader {
         }
         let manifest: Manifest = serde_json::from_value(manifest).map_err(Error::reading(&path))?;
         let captures = manifest.captures.values().map(|info| Stored::open(folder, info)).collect::<Result<_, _>>()?;
-        Ok(Self { manifest, results: Lines::open(folder.join("results.jsonl"))?, captures })
+        Ok(Self { manifest, results: Lines::open(folder.join("results.jsonl"))?, prompts_read: 0, captures })
     }
 
     /// Its manifest.
@@ -54,13 +56,23 @@ impl Reader {
     }
 
     fn read(&mut self) -> Result<Option<(Outcome, Vec<Frame>)>, Error> {
-        let Some(outcome) = self.results.next::<Outcome>()? else { return Ok(None) };
+        let outcome = self.results.next::<Outcome>()?;
+        let disagrees =
+            || Error::reading(&self.results.path)("it disagrees with the manifest or an index; was it edited?");
+        let Some(outcome) = outcome else {
+            return if self.prompts_read == self.manifest.counts.prompts { Ok(None) } else { Err(disagrees()) };
+        };
+        self.prompts_read += 1;
         let mut frames = Vec::new();
         for (capture, (name, stored)) in self.manifest.captures.keys().zip(&mut self.captures).enumerate() {
             let Some(stored) = stored else { continue };
-            for _ in 0..outcome.frames.get(name).map_or(0, |&(_, count)| count) {
+            let span = outcome.frames.get(name).filter(|&&(start, _)| start == stored.frames_read);
+            for _ in 0..span.ok_or_else(disagrees)?.1 {
                 frames.push(stored.frame(capture)?);
             }
+        }
+        if frames.iter().any(|frame| frame.origin.prompt != outcome.prompt) {
+            return Err(disagrees());
         }
         Ok(Some((outcome, frames)))
     }
@@ -77,7 +89,7 @@ impl Iterator for Reader {
 impl Stored {
     fn open(folder: &Path, info: &CaptureInfo) -> Result<Option<Self>, Error> {
         let (Some(file), Some(index)) = (&info.file, &info.index) else { return Ok(None) };
-        let path = folder.join(file);
+        let path = within(folder, file)?;
         let mut array = open(&path)?;
         let header = Header::from_reader(&mut array).map_err(Error::reading(&path))?;
         let is_expected = header.shape.iter().map(|&extent| extent as u64).eq(info.shape)
@@ -87,7 +99,7 @@ impl Stored {
         if !is_expected {
             return Err(Error::reading(&path)("its shape or type is not the manifest's"));
         }
-        Ok(Some(Self { info: info.clone(), path, array, index: Lines::open(folder.join(index))? }))
+        Ok(Some(Self { info: info.clone(), path, array, index: Lines::open(within(folder, index)?)?, frames_read: 0 }))
     }
 
     fn frame(&mut self, capture: usize) -> Result<Frame, Error> {
@@ -98,6 +110,7 @@ impl Stored {
         let origin = self.index.next()?.filter(|_| read as u64 == length);
         let origin = origin
             .ok_or_else(|| Error::reading(&self.path)("it or its index has fewer frames than results.jsonl says"))?;
+        self.frames_read += 1;
         Ok(Frame { capture, origin, values: self.info.dtype.decode(&bytes).into() })
     }
 }
@@ -113,6 +126,17 @@ impl Lines {
     }
 }
 
+/// A file that the manifest names. It must be in the run folder itself.
+fn within(folder: &Path, name: &str) -> Result<PathBuf, Error> {
+    match Path::new(name).file_name() {
+        Some(plain) if plain == name => Ok(folder.join(name)),
+        _ => Err(Error::reading(folder)(format!("its manifest names {name:?}, which is outside it"))),
+    }
+}
+
 fn open(path: &Path) -> Result<BufReader<File>, Error> {
+    if !path.metadata().map_err(Error::reading(path))?.is_file() {
+        return Err(Error::reading(path)("it is not a regular file"));
+    }
     File::open(path).map(BufReader::new).map_err(Error::reading(path))
 }

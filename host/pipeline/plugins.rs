@@ -48,7 +48,7 @@ pub struct Use {
     pub plugin: usize,
     /// What it is used as.
     pub role: Role,
-    /// By index in the plan: a selector's one capture, or those that a sink is given.
+    /// By index in the plan: a selector's one capture, or those that a stop condition or a sink is given.
     pub captures: Vec<usize>,
 }
 
@@ -72,7 +72,7 @@ pub fn wiring(spec: &Spec, base: &Path, at: &Cursor) -> Result<Wiring, Problem> 
     }
     for (index, (name, capture)) in spec.capture.iter().enumerate() {
         let at = at.key("capture").key(name);
-        let is_read = uses.iter().any(|used| used.role == Role::Stop || used.captures.contains(&index));
+        let is_read = uses.iter().any(|used| used.captures.contains(&index));
         at.forbid(&[("save", capture.save == Some(false) && !is_read)], "to turn off a capture that no plugin reads")?;
         at.forbid(&[("index", capture.save == Some(false) && capture.index == Some(true))], "with `save: false`")?;
     }
@@ -109,7 +109,12 @@ fn uses(spec: &Spec, at: &Cursor) -> Result<Vec<Use>, Problem> {
     }
     for (index, stop) in spec.generate.iter().flat_map(|generate| generate.stops()).enumerate() {
         if let StopSpec::Map(stop) = stop {
-            add(&stop.plugin, Role::Stop, Vec::new(), at.key("generate").key("stop").key(index))?;
+            add(
+                &stop.plugin,
+                Role::Stop,
+                (0..spec.capture.len()).collect(),
+                at.key("generate").key("stop").key(index),
+            )?;
         }
     }
     for (index, SinkSpec { plugin, captures }) in spec.output.sinks.iter().enumerate() {

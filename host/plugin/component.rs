@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::io::Read;
 
+use wasmparser::{CanonicalFunction, Parser, Payload};
 use wasmtime::component::{Component, InstancePre};
 
 use super::bindings::{PACKAGE, VERSION, selector, sink, stop};
@@ -63,8 +64,8 @@ impl Compiled {
 
     fn compile(code: &[u8]) -> Result<Self, String> {
         let Runtime { engine, linker, .. } = Runtime::get().map_err(|error| format!("cannot be run here: {error}"))?;
-        let component =
-            Component::from_binary(engine, &as_component(code)?).map_err(|error| format!("is damaged: {error:#}"))?;
+        let code = as_component(code)?;
+        let component = Component::from_binary(engine, &code).map_err(|error| format!("is damaged: {error:#}"))?;
         let shape = component.component_type();
         let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
         shape.imports(engine).map(|(name, _)| name).chain(exports.iter().copied()).try_for_each(check_version)?;
@@ -73,6 +74,9 @@ impl Compiled {
         let roles: Vec<_> = Role::ALL.into_iter().filter(is_exported).collect();
         if roles.is_empty() {
             return Err(format!("is no tapline plugin: it exports none of {PACKAGE}'s `selector`, `stop` and `sink`"));
+        }
+        if makes_resources(&code) {
+            return Err("makes resources of its own, whose number the sandbox cannot bound".into());
         }
         let pre = linker
             .instantiate_pre(&component)
@@ -87,6 +91,16 @@ impl Compiled {
         }
         Ok(Self { pre, roles })
     }
+}
+
+/// wasmtime keeps such handles in host memory, outside any limit. No role needs them.
+fn makes_resources(component: &[u8]) -> bool {
+    Parser::new(0).parse_all(component).flatten().any(|payload| match payload {
+        Payload::ComponentCanonicalSection(functions) => {
+            functions.into_iter().flatten().any(|function| matches!(function, CanonicalFunction::ResourceNew { .. }))
+        }
+        _ => false,
+    })
 }
 
 /// Refuses one of our interfaces in a version that we do not implement.

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use serde_json::Value as Json;
 use wasmtime::component::Resource;
-use wasmtime::{Result, bail, ensure, format_err};
+use wasmtime::{Result, ensure, format_err};
 
 use super::Role;
 use super::bindings::host::{self, CaptureInfo, Level, ModelInfo};
@@ -12,10 +11,6 @@ use super::sandbox::{State, printable};
 use crate::engine::{Frame, Generated, Outcome};
 use crate::llama::Token;
 use crate::prompt::Prompt;
-
-/// The most that is attached to one prompt, and to all that are not finished.
-const MAX_ATTACHED: usize = 1 << 20;
-const MAX_PENDING: usize = 16 << 20;
 
 pub struct PromptView {
     pub prompt: Arc<Prompt>,
@@ -42,22 +37,7 @@ impl From<&Generated<'_>> for TokenView {
 #[error("{0}")]
 pub struct Refusal(pub String);
 
-/// Puts a value in place of an earlier one, or into it if both are objects.
-pub fn merge(earlier: &mut Json, value: Json) {
-    match (earlier, value) {
-        (Json::Object(earlier), Json::Object(entries)) => earlier.extend(entries),
-        (earlier, value) => *earlier = value,
-    }
-}
-
 impl State {
-    /// What the guest has attached to a prompt.
-    pub fn take_attached(&mut self, prompt: u64) -> Option<Json> {
-        let (value, bytes) = self.attached.remove(&prompt)?;
-        self.attached_bytes -= bytes;
-        Some(value)
-    }
-
     fn capture_info(&self, index: usize) -> CaptureInfo {
         let capture = &self.scene.captures[index];
         let layers = capture.layers.iter().map(|layer| layer.map(|layer| layer as u32)).collect();
@@ -90,7 +70,7 @@ impl host::Host for State {
 
     fn watch(&mut self, name: String) -> Result<CaptureInfo> {
         ensure!(self.role == Role::Stop, "only a stop condition can call `watch`");
-        let problem = match self.scene.captures.iter().position(|capture| capture.name == name) {
+        let problem = match self.shown.iter().copied().find(|&index| self.scene.captures[index].name == name) {
             Some(index) if self.scene.captures[index].has_generated => {
                 self.watched.extend((!self.watched.contains(&index)).then_some(index));
                 return Ok(self.capture_info(index));
@@ -98,7 +78,7 @@ impl host::Host for State {
             Some(_) => {
                 "has no frames of generated tokens, so it could never fire; give that capture `tokens: generated` and no `pool`"
             }
-            None => "is no capture of the pipeline",
+            None => "is not among the captures here; a replay has only those saved with their index",
         };
         Err(Refusal(format!("it watches `{}`, which {problem}", printable(&name))).into())
     }
@@ -143,25 +123,7 @@ impl host::HostPrompt for State {
 
     fn attach(&mut self, prompt: Resource<PromptView>, json: String) -> Result<()> {
         let number = self.number(prompt)?;
-        let too_much = || {
-            format_err!(
-                "it attached more than {} MiB to a prompt, or {} MiB to unfinished ones",
-                MAX_ATTACHED >> 20,
-                MAX_PENDING >> 20
-            )
-        };
-        if json.len() > MAX_ATTACHED {
-            return Err(too_much());
-        }
-        let mut attached = self.take_attached(number).unwrap_or_default();
-        match serde_json::from_str(&json) {
-            Ok(value) => merge(&mut attached, value),
-            Err(error) => bail!("it attached something that is not JSON ({error})"),
-        }
-        let bytes = attached.to_string().len();
-        self.attached_bytes += bytes;
-        self.attached.insert(number, (attached, bytes));
-        if bytes > MAX_ATTACHED || self.attached_bytes > MAX_PENDING { Err(too_much()) } else { Ok(()) }
+        self.attached.add(number, &json)
     }
 
     fn drop(&mut self, prompt: Resource<PromptView>) -> Result<()> {

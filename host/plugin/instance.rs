@@ -6,8 +6,8 @@ use std::sync::Arc;
 use wasmtime::component::{Instance as Raw, Resource, ResourceTableError};
 use wasmtime::{Store, Trap};
 
-use super::host::{PromptView, Refusal, merge};
-use super::sandbox::{MAX_HANDLES, Runtime, State, printable};
+use super::host::{PromptView, Refusal};
+use super::sandbox::{MAX_HANDLES, Runtime, State, merge, printable};
 use super::{Cause, Error, Plugin};
 use crate::engine::{Fault, Outcome};
 use crate::prompt::Prompt;
@@ -123,7 +123,7 @@ impl Instance {
     /// Forgets a prompt, and puts what was attached to it into its outcome.
     pub fn hand_over(&mut self, outcome: &mut Outcome) {
         self.open_prompts.remove(&outcome.prompt);
-        if let Some(value) = self.store.data_mut().take_attached(outcome.prompt) {
+        if let Some(value) = self.store.data_mut().attached.take(outcome.prompt) {
             merge(outcome.plugins.entry(self.name()).or_insert(serde_json::Value::Null), value);
         }
     }

@@ -57,10 +57,13 @@ pub fn create(folder: &Path, role: Role, language: Language) -> Result<(), Error
         Role::Stop => (template!("stop/src/lib.rs"), template!("python/stop.py")),
         Role::Sink => (template!("sink/src/lib.rs"), template!("python/sink.py")),
     };
-    let script = format!("{role}.py");
+    // In a shared build folder, Cargo would take two projects of one name for the same.
+    let place = std::path::absolute(folder).map_err(io_failure(folder))?;
+    let name = format!("\"plugin-{}\"", &crate::models::sha256_of(place.as_os_str().as_encoded_bytes())[..8]);
+    let (manifest, script) = (template!("Cargo.toml.in").replacen("\"plugin\"", &name, 1), format!("{role}.py"));
     let sources = match language {
         Language::Rust => {
-            vec![("Cargo.toml", template!("Cargo.toml.in")), ("src/lib.rs", rust), (".gitignore", "/target\n")]
+            vec![("Cargo.toml", manifest.as_str()), ("src/lib.rs", rust), (".gitignore", "/target\n")]
         }
         Language::Python => vec![(script.as_str(), python), (".gitignore", "__pycache__\n")],
     };
@@ -100,10 +103,8 @@ pub fn build(folder: &Path) -> Result<PathBuf, Error> {
 }
 
 fn build_rust(folder: &Path) -> Result<Vec<u8>, Error> {
-    let toolchain = std::env::var_os("TAPLINE_WASM_TOOLCHAIN").filter(|path| !path.is_empty());
-    let tool = |name: &str| {
-        toolchain.as_ref().map_or(OsString::from(name), |root| Path::new(root).join("bin").join(name).into())
-    };
+    let toolchain = std::env::var_os("TAPLINE_WASM_TOOLCHAIN").and_then(|path| std::path::absolute(path).ok());
+    let tool = |name: &str| toolchain.as_ref().map_or(OsString::from(name), |root| root.join("bin").join(name).into());
     let is_installed = |target: &&str| {
         let asked = Command::new(tool("rustc"))
             .args(["--print", "target-libdir", "--target", target])

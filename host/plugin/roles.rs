@@ -44,9 +44,9 @@ impl Plugin {
         Ok(PluginSelector { instance, guest, options })
     }
 
-    /// Opens an instance as a stop condition.
-    pub fn stop(&self, scene: &Scene) -> Result<PluginStop, Error> {
-        let store = State::store(self, Role::Stop, scene, (0..scene.captures.len()).collect(), None);
+    /// Opens an instance as a stop condition that may watch some of the scene's captures.
+    pub fn stop(&self, scene: &Scene, captures: &[usize]) -> Result<PluginStop, Error> {
+        let store = State::store(self, Role::Stop, scene, captures.into(), None);
         let (mut instance, guest) =
             Instance::start(self, store, |store, raw| stop::GuestIndices::new(&self.0.compiled.pre)?.load(store, raw))?;
         instance.open(async |store, config| guest.call_open(store, config).await)?;

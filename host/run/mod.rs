@@ -111,7 +111,10 @@ impl<'a> Run<'a> {
         };
         let mut job = match self.parts(&resolved, loaded, folder.path()) {
             Ok(parts) => Job::new(resolved.plan.clone(), &loaded.model, engine.context(), parts),
-            Err(error) => return folder.discard().map_err(Error::from).and(Err(error)),
+            Err(error) => {
+                folder.discard();
+                return Err(error);
+            }
         };
 
         let records = self.input.records().map(|record| record.map_err(Error::from));
@@ -177,7 +180,10 @@ fn conclude(folder: RunFolder, manifest: Manifest, failure: Option<Error>) -> Re
     let (prompts, kept) = (manifest.counts.prompts - manifest.counts.failed, folder.path().to_owned());
     let written = folder.write_manifest(&manifest).map_err(Error::from);
     let cause = match failure.map_or(written, Err) {
-        Err(cause) if prompts == 0 => return folder.discard().map_err(Error::from).and(Err(cause)),
+        Err(cause) if prompts == 0 => {
+            folder.discard();
+            return Err(cause);
+        }
         Err(cause) => cause,
         Ok(()) => match folder.finish() {
             Ok(dir) => return Ok(Report { dir, manifest }),

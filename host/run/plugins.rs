@@ -47,7 +47,7 @@ impl<'a> Plugins<'a> {
                         selector.selects_generated() && !is_pooled(captures[0]);
                     parts.selectors.push((captures[0], Box::new(selector)));
                 }
-                Role::Stop => parts.stops.push(Box::new(plugin.stop(&scene)?)),
+                Role::Stop => parts.stops.push(Box::new(plugin.stop(&scene, captures)?)),
                 Role::Sink => {
                     let folder = folder.join("plugins").join(&plugin.declaration().name);
                     parts.sinks.push(Box::new(plugin.sink(&scene, captures, &folder)?));

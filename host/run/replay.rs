@@ -26,7 +26,7 @@ pub struct Recording {
 pub struct Replayed {
     /// The prompt's number.
     pub prompt: u64,
-    /// As a selector: the positions that it selects and, judging by the frames that are stored, keeps.
+    /// As a selector: the positions that it selects and keeps.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selected: Option<Vec<usize>>,
     /// As a selector: its error for this prompt.
@@ -66,8 +66,8 @@ impl Recording {
 
     /// Plays it to each role that the plugin has, and tells `report` of each prompt.
     ///
-    /// A sink is given `captures`, or all that are stored, and writes into `folder`. A selector
-    /// selects for the first of them.
+    /// It is given `captures`, or all that are stored. A selector selects for the first of them, and a
+    /// sink writes into `folder`.
     pub fn replay(
         self,
         plugin: &Plugin,
@@ -81,10 +81,10 @@ impl Recording {
         };
         let mut selector =
             if has(Role::Selector) { Some((plugin.selector(&self.scene, first()?)?, first()?)) } else { None };
-        let mut stop = has(Role::Stop).then(|| plugin.stop(&self.scene)).transpose()?;
+        let mut stop = has(Role::Stop).then(|| plugin.stop(&self.scene, &chosen)).transpose()?;
         let mut sink = has(Role::Sink).then(|| plugin.sink(&self.scene, &chosen, folder)).transpose()?;
 
-        for recorded in self.prompts {
+        let played = self.prompts.into_iter().try_for_each(|recorded| {
             let (mut outcome, frames) = recorded?;
             outcome.plugins.clear();
             let record = Record { number: outcome.prompt, columns: outcome.columns.clone(), ..Record::default() };
@@ -110,8 +110,9 @@ impl Recording {
             };
             play().map_err(JobError::from)?;
             report(Replayed { attached: outcome.plugins.into_values().next(), ..replayed });
-        }
-        Ok(sink.iter_mut().try_for_each(Sink::close).map_err(JobError::from)?)
+            Ok(())
+        });
+        played.and(sink.iter_mut().try_for_each(Sink::close).map_err(|fault| JobError::from(fault).into()))
     }
 
     fn choose(&self, names: &[String]) -> Result<Vec<usize>, Error> {
@@ -130,8 +131,14 @@ fn select<'a>(
     frames: impl Iterator<Item = &'a Frame>,
 ) -> Result<Vec<usize>, Fault> {
     let selection = selector.select(prompt)?;
+    let frames: Vec<_> = frames.collect();
+    let is_stored = |&position: &usize| frames.iter().any(|frame| frame.origin.position == Some(position));
+    if selector.reads_frames() && !selection.positions.iter().all(is_stored) {
+        let advice = "replay a capture of `tokens: all` with no `pool`";
+        return Err(Fault::Prompt(format!("the selector reads frames that the run does not have; {advice}")));
+    }
     let mut kept = if selector.reads_frames() { Vec::new() } else { selection.positions.clone() };
-    for (frame, position) in frames.filter_map(|frame| Some((frame, frame.origin.position?))) {
+    for (frame, position) in frames.into_iter().filter_map(|frame| Some((frame, frame.origin.position?))) {
         let is_picked = if frame.origin.phase == FramePhase::Generated {
             selection.generated
         } else {

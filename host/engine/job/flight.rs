@@ -32,6 +32,7 @@ pub struct Flight {
     pub frames: Vec<Vec<(Origin, Held)>>,
     transcript: Transcript,
     pub is_over: bool,
+    has_left: bool,
 }
 
 impl Flight {
@@ -47,7 +48,16 @@ impl Flight {
         outcome.usage.prompt = prompt.tokens.len() as u64;
         let frames = plan.captures.iter().map(|_| Vec::new()).collect();
         let transcript = Transcript::new(plan.generate.as_ref().is_some_and(|it| it.logprobs.is_some()));
-        Self { prompt, outcome, assemblers: Vec::new(), sieves: Vec::new(), frames, transcript, is_over: false }
+        Self {
+            prompt,
+            outcome,
+            assemblers: Vec::new(),
+            sieves: Vec::new(),
+            frames,
+            transcript,
+            is_over: false,
+            has_left: false,
+        }
     }
 
     /// Takes an event. If it moves generation on, returns the step.
@@ -75,8 +85,11 @@ impl Flight {
         Ok(step)
     }
 
-    /// Tells the selectors and stop conditions that it is over.
+    /// Tells the selectors and stop conditions that it is over, unless they have been told.
     pub fn farewell(&mut self, shared: &mut Shared) -> Result<(), Fault> {
+        if std::mem::replace(&mut self.has_left, true) {
+            return Ok(());
+        }
         let mut selectors = shared.chooser.selectors.iter_mut().flatten();
         selectors.try_for_each(|selector| selector.finish(&self.prompt, &mut self.outcome))?;
         shared.stops.iter_mut().try_for_each(|stop| stop.finish(&self.prompt, &mut self.outcome))

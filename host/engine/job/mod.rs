@@ -29,7 +29,7 @@ use crate::llama::{self, Model};
 use crate::prompt::{Builder, Prompt, Record};
 
 /// A window ends at this many prompts or tokens. Only prompts of one window share prefixes.
-const WINDOW_PROMPTS: usize = 2048;
+pub(crate) const WINDOW_PROMPTS: usize = 2048;
 const WINDOW_TOKENS: usize = 1 << 17;
 
 /// Why a job ended early.
@@ -205,8 +205,8 @@ impl Job {
     pub fn close(&mut self) -> Result<(), JobError> {
         let is_whole = |flight: &Flight| flight.is_over && flight.outcome.error.is_none();
         let mut flights: Vec<_> = std::mem::take(&mut self.flights).into_values().collect();
+        let mut result = flights.iter_mut().try_for_each(|flight| flight.farewell(&mut self.shared));
         flights.truncate(flights.iter().rposition(is_whole).map_or(0, |last| last + 1));
-        let mut result = Ok(());
         for mut flight in flights {
             if !flight.is_over {
                 result = result

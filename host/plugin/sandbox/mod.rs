@@ -1,21 +1,23 @@
 //! What a guest runs in: the process's one wasmtime engine, and each instance's bounded state.
 
+mod attached;
 mod files;
 mod log;
 mod memory;
 mod quota;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+pub use attached::merge;
 pub use files::{Granted, is_plain_name};
 pub use log::{Log, printable};
 use wasmtime::component::{HasSelf, Linker, ResourceTable};
 use wasmtime::{Cache, CacheConfig, Config, Engine, Store};
 use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxView, WasiView};
 
+use self::attached::Attached;
 use self::memory::Memory;
 use self::quota::Quota;
 use super::{Plugin, Role, Scene, bindings};
@@ -72,9 +74,7 @@ pub struct State {
     /// The captures that it is told of, and those that it watches, by index in the scene.
     pub shown: Vec<usize>,
     pub watched: Vec<usize>,
-    /// What it has attached to prompts that are not finished, each with its size as JSON.
-    pub attached: HashMap<u64, (serde_json::Value, usize)>,
-    pub attached_bytes: usize,
+    pub attached: Attached,
     pub output: Option<Quota>,
     pub log: Log,
     pub table: ResourceTable,
@@ -110,8 +110,7 @@ impl State {
             scene: scene.clone(),
             shown,
             watched: Vec::new(),
-            attached: HashMap::new(),
-            attached_bytes: 0,
+            attached: Attached::new(limits),
             output: output.map(|folder| Quota::new(folder, limits.output)),
             log,
             table,

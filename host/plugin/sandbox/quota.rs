@@ -22,6 +22,8 @@ use crate::plugin::Bytes;
 const INTERFACE: &str = "wasi:filesystem/types@0.2.12";
 /// What a new file or folder is charged.
 const ENTRY: u64 = 4096;
+/// This also bounds their depth, beyond which a tree is hard even to remove.
+const MAX_FOLDERS: u64 = 200;
 
 /// A sink's folder, and the bytes charged to it. Clones share the count.
 #[derive(Clone)]
@@ -29,11 +31,12 @@ pub struct Quota {
     folder: PathBuf,
     limit: Bytes,
     used: Arc<AtomicU64>,
+    folders: u64,
 }
 
 impl Quota {
     pub fn new(folder: &Path, limit: Bytes) -> Self {
-        Self { folder: folder.to_owned(), limit, used: Arc::default() }
+        Self { folder: folder.to_owned(), limit, used: Arc::default(), folders: 0 }
     }
 
     /// The outer error is a trap, and the inner one the guest's to handle.
@@ -108,8 +111,14 @@ pub fn add_to_linker(linker: &mut Linker<State>) -> wasmtime::Result<()> {
     })?;
     replace(types, "create-directory-at", |state, (folder, path): (File, String)| {
         Box::pin(async move {
+            let quota = state.output.as_ref().ok_or(ErrorCode::NotPermitted)?;
+            if quota.folders >= MAX_FOLDERS {
+                return Err(FsError::trap(wasmtime::format_err!("it made more than {MAX_FOLDERS} folders")));
+            }
             state.charge(ENTRY)?;
-            state.filesystem().create_directory_at(folder, path).await
+            state.filesystem().create_directory_at(folder, path).await?;
+            state.output.iter_mut().for_each(|quota| quota.folders += 1);
+            Ok(())
         })
     })?;
     replace(

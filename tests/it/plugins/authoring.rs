@@ -4,9 +4,12 @@ use serde_json::json;
 
 use super::*;
 
-fn scaffold(work: &Work, kind: &str, language: &str) {
-    for arguments in [&["new", kind, "--kind", kind, "--lang", language][..], &["build", kind], &["test", kind]] {
-        let exit = work.tapline(&[&["plugin"], arguments].concat());
+/// All are started before any is built, so that a shared build folder could confuse them.
+fn scaffold(work: &Work, kinds: [&str; 3], language: &str) {
+    let new = kinds.map(|kind| vec!["new", kind, "--kind", kind, "--lang", language]);
+    for arguments in new.into_iter().chain(kinds.into_iter().flat_map(|kind| [vec!["build", kind], vec!["test", kind]]))
+    {
+        let exit = work.tapline(&[&["plugin"], &arguments[..]].concat());
         assert_eq!(exit.status, 0, "{}", exit.stderr);
     }
 }
@@ -28,7 +31,7 @@ fn check_norms(run: &Run, plugin: &str, capture: &str) {
 
 fn each_kind_works(language: &str) {
     let work = with_tools(Work::new());
-    ["selector", "stop", "sink"].into_iter().for_each(|kind| scaffold(&work, kind, language));
+    scaffold(&work, ["selector", "stop", "sink"], language);
     let yaml = "
 prompts: {items: ['One, two, three', 'Red, green']}
 capture: {x: {layers: [3, -1], tokens: {plugin: selector}}}

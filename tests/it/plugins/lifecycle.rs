@@ -124,15 +124,39 @@ fn a_replay_gives_a_sink_what_the_live_run_did() {
     let lines =
         json_lines(&work.tapline(&[&common[..], &["--capture", "x", "--capture", "mean", "--out", "again"]].concat()));
     assert_eq!(work.open("again").bytes("calls.jsonl"), run.bytes("plugins/w/calls.jsonl"));
-    assert_eq!((&lines[1]["halted"], &lines[2]["selected"]), (&json!([2, "enough"]), &json!([1, 6, 7, 8])));
+    assert_eq!(lines[1]["halted"], json!([2, "enough"]));
+    assert_mentions(lines[2]["error"].as_str().unwrap(), &["reads frames that the run does not have"]);
+    let top = json_lines(&work.tapline(&[
+        "plugin",
+        "test",
+        "builtin:top-norm",
+        "--config",
+        r#"{"k": 99}"#,
+        "--run",
+        common[4],
+        "--capture",
+        "every",
+    ]));
+    assert_eq!(top[2]["selected"], json!([0, 1, 2, 3, 4]));
 
     let manifest = run.manifest();
     assert_eq!(
         manifest["plugins"]["w"]["files"]["note"],
         "8f434346648f6b96df89dda901c5176b10a6d83961dd3c1ac88b59b2dc327aa4"
     );
-    std::fs::File::options().write(true).open(run.dir.join("x.npy")).unwrap().set_len(300).unwrap();
-    assert_mentions(&work.tapline(&common).stderr, &["x.npy", "fewer frames"]);
+    let results = String::from_utf8(run.bytes("results.jsonl")).unwrap();
+    let damage: [(_, Vec<u8>, _); 4] = [
+        ("x.npy", run.bytes("x.npy")[..300].into(), "fewer frames"),
+        ("results.jsonl", results.split_once('\n').unwrap().1.into(), "disagrees"),
+        ("results.jsonl", results.split_once('\n').unwrap().0.into(), "disagrees"),
+        ("manifest.json", manifest.to_string().replace("x.index.jsonl", "../note.txt").into(), "outside it"),
+    ];
+    for (file, content, message) in damage {
+        let whole = run.bytes(file);
+        std::fs::write(run.dir.join(file), content).unwrap();
+        assert_mentions(&work.tapline(&common).stderr, &[message]);
+        std::fs::write(run.dir.join(file), whole).unwrap();
+    }
 }
 
 #[test]

@@ -87,6 +87,20 @@ fn traps_and_overruns_name_the_plugin_and_the_cause() {
 }
 
 #[test]
+fn attached_values_and_folders_are_bounded() {
+    let (work, zeros) = (work(), format!("[{}0]", "0,".repeat(40_000)));
+    let attach = |json: &str, limit: &str| {
+        failure(&work, STOP, json!({"act": "attach", "path": json}), &[&format!("plugins.rogue.limits.{limit}")])
+    };
+    assert_mentions(&attach(&zeros, "output=100KiB"), &["it attached more than 100KiB in all"]);
+    assert_mentions(&attach(&zeros, "memory=4MiB"), &["what it attached to recent prompts takes more than 4MiB"]);
+    assert_mentions(&attach(&("[".repeat(99) + &"]".repeat(99)), "call=9s"), &["nested over 64 deep"]);
+    assert_mentions(&attach("{", "call=9s"), &["not JSON"]);
+    let folders = failure(&work, SINK, json!({"act": "flood-folders"}), &["plugins.rogue.limits.output=1GiB"]);
+    assert_mentions(&folders, &["it made more than 200 folders"]);
+}
+
+#[test]
 fn no_file_is_in_reach_but_those_granted() {
     let work = work();
     let (secret, escaped) = (work.path("secret.txt"), work.path("escaped"));
