@@ -12,8 +12,8 @@ wasmtime::component::bindgen!({
     },
 });
 
-pub use exports::tapline::plugin::{selector, sink, stop};
-pub use tapline::plugin::host;
+pub use self::exports::tapline::plugin::{selector, sink, stop};
+pub use self::tapline::plugin::host;
 
 /// The package's name, and the version in `wit/`.
 pub const PACKAGE: &str = "tapline:plugin";
