@@ -1,10 +1,11 @@
 //! What the bundled plugins share: the host's bindings, configuration, and NumPy files.
 
-use std::io::Cursor;
+use std::io::{Cursor, Read};
 
 use ndarray::ArrayD;
-use ndarray_npy::{NpzReader, ReadNpyExt};
+use ndarray_npy::ReadNpyExt;
 use serde::de::DeserializeOwned;
+use zip::ZipArchive;
 
 wit_bindgen::generate!({ path: "../../wit", world: "plugin-library" });
 
@@ -50,14 +51,16 @@ pub fn row_of(capture: &host::CaptureInfo, layer: Option<i64>) -> Result<u32, St
 
 /// An array of a granted `.npz` file, or the only one of a `.npy` file, whatever its number type.
 pub fn array(file: &str, name: &str) -> Result<ArrayD<f64>, String> {
-    let bytes = host::read_file(file)?;
+    let mut bytes = host::read_file(file)?;
+    if let Ok(mut archive) = ZipArchive::new(Cursor::new(bytes.clone())) {
+        let mut member =
+            archive.by_name(&format!("{name}.npy")).map_err(|_| format!("the file `{file}` has no array `{name}`"))?;
+        bytes.clear();
+        member.read_to_end(&mut bytes).map_err(|error| format!("the file `{file}` is damaged: {error}"))?;
+    }
     macro_rules! read {
         ($type:ty) => {
-            match NpzReader::new(Cursor::new(&bytes)) {
-                Ok(mut archive) => archive.by_name(name).ok(),
-                Err(_) => ArrayD::<$type>::read_npy(&bytes[..]).ok(),
-            }
-            .map(|array: ArrayD<$type>| array.mapv(|value| value as f64))
+            ArrayD::<$type>::read_npy(&bytes[..]).ok().map(|array| array.mapv(|value| value as f64))
         };
     }
     let array = read!(f32).or_else(|| read!(f64)).or_else(|| read!(i64)).or_else(|| read!(i32));
