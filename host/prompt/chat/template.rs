@@ -43,7 +43,7 @@ impl ChatTemplate {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
         });
         // Jinja reads every kind of line break in a template as LF.
-        let source = source.replace("\r\n", "\n");
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
         compile(&mut environment, &GENERATION.replace_all(&source, "${1}with${2}"))?;
         Ok(Self { environment: Arc::new(environment), source: source.into() })
     }
