@@ -17,7 +17,7 @@ pub struct Instance {
     /// After a failure the guest's state is unknown, so it is never called again.
     is_broken: bool,
     /// The prompts that it has been shown and has yet to finish.
-    pub open_prompts: HashSet<u64>,
+    open_prompts: HashSet<u64>,
 }
 
 impl From<Error> for Fault {
@@ -118,6 +118,20 @@ impl Instance {
 
     pub fn failed(&mut self, function: &'static str, problem: String) -> Error {
         self.break_with(Cause::Failed { function, problem })
+    }
+
+    /// Ends a prompt for a selector or a stop condition, which is told only of one that it has seen.
+    pub fn finish(
+        &mut self,
+        prompt: &Arc<Prompt>,
+        outcome: &mut Outcome,
+        call: impl AsyncFnOnce(&mut Store<State>, Resource<PromptView>) -> wasmtime::Result<()>,
+    ) -> Result<(), Error> {
+        if self.open_prompts.contains(&outcome.prompt) && !self.is_broken {
+            self.lend("finish", (prompt, None), (), async |store, prompt, _| call(store, prompt).await)?;
+        }
+        self.hand_over(outcome);
+        Ok(())
     }
 
     /// Forgets a prompt, and puts what was attached to it into its outcome.

@@ -117,12 +117,7 @@ impl Selector for PluginSelector {
 
     fn finish(&mut self, prompt: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault> {
         let Self { instance, guest, .. } = self;
-        if instance.open_prompts.contains(&outcome.prompt) && !instance.is_broken() {
-            instance
-                .lend("finish", (prompt, None), (), async |store, prompt, _| guest.call_finish(store, prompt).await)?;
-        }
-        instance.hand_over(outcome);
-        Ok(())
+        Ok(instance.finish(prompt, outcome, async |store, prompt| guest.call_finish(store, prompt).await)?)
     }
 }
 
@@ -144,12 +139,7 @@ impl StopCondition for PluginStop {
 
     fn finish(&mut self, prompt: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault> {
         let Self { instance, guest } = self;
-        if instance.open_prompts.contains(&outcome.prompt) && !instance.is_broken() {
-            instance
-                .lend("finish", (prompt, None), (), async |store, prompt, _| guest.call_finish(store, prompt).await)?;
-        }
-        instance.hand_over(outcome);
-        Ok(())
+        Ok(instance.finish(prompt, outcome, async |store, prompt| guest.call_finish(store, prompt).await)?)
     }
 }
 
