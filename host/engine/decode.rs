@@ -106,8 +106,9 @@ impl Engine {
 
     /// Drops a task, if it is still there, and frees its sequence.
     pub fn cancel(&mut self, task: TaskId) {
-        self.tasks.remove(&task);
-        self.scheduler.finish(task);
+        if self.tasks.remove(&task).is_some() {
+            self.scheduler.finish(task);
+        }
     }
 
     /// Drops every task and the session, so that what follows is computed as by a new engine.
