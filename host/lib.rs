@@ -24,6 +24,7 @@ mod plugin;
 pub mod prompt;
 mod run;
 mod server;
+mod units;
 
 /// For this package's own binary, tests and benchmarks. It is no part of the API, and changes without notice.
 #[doc(hidden)]

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::engine::Estimate;
 use crate::llama::MEDIA_TOKEN;
 use crate::prompt::Prompt;
 use crate::run::{self, Outlook};
@@ -36,7 +37,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     }
 }
 
-fn describe(Outlook { loaded, resolved, forecast, first, points, fast_paths, .. }: &Outlook) -> String {
+fn describe(Outlook { loaded, resolved, forecast, first, points, estimate, .. }: &Outlook) -> String {
     let (info, about) = (&loaded.info, if forecast.is_exact { "" } else { "about " });
     let mut lines = vec![
         format!(
@@ -47,8 +48,15 @@ fn describe(Outlook { loaded, resolved, forecast, first, points, fast_paths, .. 
             loaded.model.device()
         ),
         format!("prompts  {}{}", if resolved.plan.prompts.window.is_some() { about } else { "" }, forecast.prompts),
-        format!("speed    {fast_paths}"),
     ];
+    if let Some(Estimate { fast_paths, session, planned }) = estimate {
+        let (precision, cache_type) = (session.precision.unwrap_or_default(), session.cache_type.unwrap_or_default());
+        let cap = HumanBytes(session.memory.map_or(0, |cap| cap.0));
+        lines.push(format!("speed    {fast_paths}"));
+        lines.push(format!("session  {precision} precision, {cache_type} cache"));
+        lines
+            .push(format!("memory   {about}{} planned beyond the weights, under a cap of {cap}", HumanBytes(*planned)));
+    }
     lines.extend((*points > 0).then(|| format!("sweep    {points} runs, of which this is the first")));
     let column = resolved.captures.keys().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
     for (prompt, selections) in first.sample.iter().take(SHOWN_PROMPTS) {

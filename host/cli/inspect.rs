@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::engine::{Point, Site};
-use crate::llama::{Gpu, Graph, Memory};
+use crate::llama::{Gpu, Graph, Memory, cpu_variant, cpu_variants};
 use crate::models::Source;
 use crate::pipeline::ModelChoice;
 use crate::run::Loaded;
@@ -20,7 +20,7 @@ pub struct Arguments {
     /// Its projector, to see whether that takes images or audio
     #[arg(long, value_name = "GGUF")]
     projector: Option<String>,
-    /// `cpu`, or the GPU to load it on [default: all GPUs]
+    /// `cpu`, or the GPU to load it on [default: as a run would]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// Print JSON
@@ -52,7 +52,10 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     let points = entries(point_sites(graph, model.layers()), |site| site.label.point.map(|point| point.to_string()));
     let tensors = entries(Site::tensors(graph), Site::pattern);
     if arguments.json {
-        let all = serde_json::json!({"model": info, "device": model.device(), "gpus": gpus, "media": media, "points": points, "tensors": tensors});
+        let all = serde_json::json!({
+            "model": info, "device": model.device(), "cpu": cpu_variant(), "cpu_variants": cpu_variants(),
+            "gpus": gpus, "gpu_problems": Gpu::problems(), "media": media, "points": points, "tensors": tensors,
+        });
         return report::result(&format!("{all:#}"));
     }
 
@@ -62,6 +65,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         Memory::Stateful => "recurrent or hybrid: prompts are decoded one at a time",
         Memory::Bidirectional => "none, attention is bidirectional: prompts are decoded one at a time",
     };
+    let gpus = Vec::from_iter(gpus.iter().map(Gpu::to_string).chain(Gpu::problems().iter().cloned()));
     let facts = [
         ("file", model.path().display().to_string()),
         ("model", format!("{}, {} parameters", info.description, indicatif::HumanCount(model.parameters()))),
@@ -73,10 +77,8 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         ("memory", memory.to_owned()),
         ("media", if media.is_empty() { "none".into() } else { media.join(", ") }),
         ("device", model.device()),
-        (
-            "GPUs",
-            if gpus.is_empty() { "none".into() } else { Vec::from_iter(gpus.iter().map(Gpu::to_string)).join(", ") },
-        ),
+        ("CPU variant", format!("{}, with {} threads", cpu_variant(), crate::llama::default_threads())),
+        ("GPUs", if gpus.is_empty() { "none".into() } else { gpus.join("; ") }),
     ];
     let facts: Vec<_> = facts.iter().map(|(name, value)| format!("{name:14}{value}")).collect();
     report::result(&[facts.join("\n"), table("point", &points), table("tensor", &tensors)].join("\n\n"))

@@ -127,7 +127,8 @@ fn agrees(finished: &Report) -> bool {
 
 fn conclude(dir: &Path, agrees: bool) -> Result<(), Failure> {
     report::result(&dir.to_string_lossy())?;
-    let message = "the run does not agree with the plain path; use `session: {fast: false}` for this model and device";
+    let message = "the run does not agree with the plain path. If `session.precision` or `session.cache_type` is set, \
+                   remove it; else use `session: {fast: false, kernels: stock}` for this model and device";
     if agrees { Ok(()) } else { Err(Failure::new(message, false)) }
 }
 

@@ -26,6 +26,16 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Every site that is captured.
+    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
+        self.captures.iter().flat_map(|capture| capture.sites.iter())
+    }
+
+    /// The most tokens in an answer. None if it does not generate.
+    pub(super) fn longest_answer(&self) -> Option<usize> {
+        self.generate.as_ref().map(|generation| generation.most_tokens().unwrap_or(usize::MAX))
+    }
+
     /// The longest prompt for a context. One that is truncated must leave room for its answer.
     pub(super) fn prompt_limit(&self, context: usize) -> usize {
         let generation = self.generate.as_ref().filter(|_| self.prompts.truncate.is_some());

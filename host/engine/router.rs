@@ -1,13 +1,14 @@
 //! The engine's tap: steers and copies the rows that one step wants, and no others, and ends its passes early.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Site;
 use super::site::Depth;
 use super::steer::Nudge;
 use super::watch::{PassRows, Watch};
-use crate::llama::{Address, Flow, Keep, Layout, Node, Op, Pass, Tap, TapError, Tensor};
+use crate::llama::{Address, Flow, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor};
 
 /// Sites that are read at the same token, and whose rows are laid end to end.
 pub(super) type Reader = Arc<[Site]>;
@@ -31,6 +32,9 @@ pub(super) struct Router {
     awaits_input: bool,
     offered_input: Option<usize>,
     scratch: Vec<f32>,
+    /// Rows that a GPU has yet to deliver, oldest first, each with its tensor's number and which of its copies they are.
+    queued: VecDeque<(usize, Range<usize>, Later)>,
+    reads_head: bool,
 }
 
 #[derive(Default)]
@@ -68,6 +72,7 @@ impl Router {
             return reading;
         }
         if !self.numbers.contains_key(&reader.as_ptr()) {
+            self.reads_head |= reader.iter().any(|site| site.depth == Depth::FULL);
             let numbers = reader.iter().map(|site| self.add(&site.address, Some(site.layout))).collect();
             self.numbers.insert(reader.as_ptr(), numbers);
         }
@@ -92,6 +97,11 @@ impl Router {
                 self.tensors[number].changes.push(Change { token, nudges: nudges.clone(), index });
             }
         }
+    }
+
+    /// Whether anything is read after the final norm, so that every kept row must go through the output head.
+    pub fn reads_head(&self) -> bool {
+        self.reads_head
     }
 
     /// Ends each pass after this node.
@@ -164,6 +174,11 @@ impl Tap for Router {
         self.offered.map_or(Ok(()), |number| self.change(number, tensor).and_then(|()| self.copy(number, tensor)))?;
         Ok(if self.offered.is_some() && self.exit == self.offered { Flow::Exit } else { Flow::Continue })
     }
+
+    fn end(&mut self) -> Result<(), TapError> {
+        self.take_arrivals();
+        if self.queued.is_empty() { Ok(()) } else { Err("the GPU did not deliver every row".into()) }
+    }
 }
 
 impl Router {
@@ -193,12 +208,27 @@ impl Router {
             let due = &watched.copies[watched.done..][..count];
             let rows = self.pass.rows_of(due.iter().map(|copy| copy.token), tensor, layout)?;
             self.scratch.clear();
-            self.pass.check(tensor, layout)?.read(rows, &mut self.scratch)?;
-            for (copy, row) in due.iter().zip(self.scratch.chunks(layout.width)) {
-                self.values[copy.reading][copy.offset..][..layout.width].copy_from_slice(row);
-            }
+            let copies = watched.done..watched.done + count;
             watched.done += count;
+            match self.pass.check(tensor, layout)?.read_or_queue(rows, &mut self.scratch)? {
+                Some(later) => self.queued.push_back((number, copies, later)),
+                None => scatter(&watched.copies[copies], &self.scratch, &mut self.values),
+            }
+            self.take_arrivals();
         }
         Ok(())
+    }
+
+    fn take_arrivals(&mut self) {
+        while let Some((number, copies, later)) = self.queued.pop_front_if(|(.., later)| later.get().is_some()) {
+            scatter(&self.tensors[number].copies[copies], later.get().unwrap_or_default(), &mut self.values);
+        }
+    }
+}
+
+/// Puts each of some equally wide rows where its copy says.
+fn scatter(copies: &[Copy], rows: &[f32], readings: &mut [Vec<f32>]) {
+    for (copy, row) in copies.iter().zip(rows.chunks(rows.len() / copies.len())) {
+        readings[copy.reading][copy.offset..][..row.len()].copy_from_slice(row);
     }
 }

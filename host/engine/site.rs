@@ -163,6 +163,16 @@ impl Site {
         self.layout.width
     }
 
+    /// Fails unless `graph`, which is the same model's with another cache type or other kernels, has it too.
+    pub(crate) fn check_in(&self, graph: &Graph) -> Result<(), SiteError> {
+        let unreadable = |why| Err(SiteError::Unreadable(self.label.clone(), why));
+        match graph.nodes().iter().find(|node| node.address == self.address).map(|node| node.layout) {
+            Some(Ok(layout)) if layout == self.layout => Ok(()),
+            Some(Err(why)) => unreadable(why),
+            _ => unreadable("is not computed with this session's `cache_type`, `precision` and `kernels`"),
+        }
+    }
+
     fn at(graph: &Graph, node: usize, label: Label) -> Result<Self, SiteError> {
         let GraphNode { address, layout, .. } = &graph.nodes()[node];
         let layout = layout.map_err(|why| SiteError::Unreadable(label.clone(), why))?;

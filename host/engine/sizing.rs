@@ -1,64 +1,36 @@
-//! An engine's settings, and how those left open are chosen from the work.
+//! The size of an engine's session: what the work could use, cut down to what the memory allows.
 
-use serde::{Deserialize, Serialize};
+use indicatif::HumanBytes;
 
-use super::Task;
 use super::scheduler::Limits;
-use crate::llama::{CacheType, Draft, Error, Memory, Model, Session, SessionOptions};
+use super::site::Depth;
+use super::{Bytes, EngineOptions, Site, Task};
+use crate::llama::{Budget, Draft, Error, Memory, Model, Session, SessionOptions};
 
-const UBATCH: usize = 512;
-/// Packing short prompts takes a slot for each.
+/// Packing short prompts takes a sequence for each.
 const PACKED_SEQUENCES: usize = 128;
 const GENERATING_SEQUENCES: usize = 16;
 /// The answer that room is made for when there is no limit. The cache grows for a longer one.
 const USUAL_ANSWER: usize = 512;
 /// The cache grows beyond this only for one sequence's sake, and otherwise they take turns.
 const SHARED_CACHE: usize = 16_384;
+/// llama.cpp pads a cache to a multiple of this many cells.
+pub(super) const CACHE_STEP: usize = 256;
+/// Smaller passes save next to no memory.
+const LEAST_UBATCH: usize = 16;
 
-/// How an engine batches. What is left open is chosen from the work.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct EngineOptions {
-    /// The most tokens in one sequence. Default: the model's trained context.
-    pub context: Option<usize>,
-    /// The most tokens that all sequences together may hold. Default: as many as the work needs.
-    pub cache: Option<usize>,
-    /// Default: `f32`.
-    pub cache_type: Option<CacheType>,
-    /// The most tokens scheduled in one step. Default: `ubatch`.
-    pub batch: Option<usize>,
-    /// The most tokens in one pass through the graph.
-    pub ubatch: Option<usize>,
-    /// The most prompts in flight.
-    pub sequences: Option<usize>,
-    /// Threads for a pass of one token.
-    pub threads: Option<usize>,
-    /// Threads for a longer pass.
-    pub threads_batch: Option<usize>,
-    /// `false` is the plain path: one prompt at a time, every token and every layer.
-    pub fast: Option<bool>,
-}
-
-/// What a task asks of the cache.
+/// What a task asks of a session.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Demand {
+    /// The tokens that it has now.
+    pub length: usize,
     /// The length that it may reach.
-    pub tokens: usize,
+    pub reach: usize,
     pub generates: bool,
     /// The most rows that it needs in one pass.
     pub whole: usize,
-}
-
-impl Demand {
-    /// For a task that has `length` tokens so far.
-    pub fn of(task: &Task, length: usize, context: usize) -> Self {
-        let answer = task.generate.as_ref().map(|it| it.most_tokens().unwrap_or(usize::MAX).min(USUAL_ANSWER));
-        Self {
-            tokens: (task.tokens.len() + answer.unwrap_or(0)).max(length).min(context),
-            generates: answer.is_some(),
-            whole: task.whole(),
-        }
-    }
+    /// Whether llama.cpp computes logits for the rows that are read of it, wanted or not.
+    pub reads_cost_logits: bool,
 }
 
 /// A session's size.
@@ -66,8 +38,12 @@ impl Demand {
 pub(super) struct Size {
     pub cache: usize,
     pub sequences: usize,
+    pub ubatch: usize,
+    /// The rows of a pass that can have logits, if that is more than one for each sequence.
+    pub logits: usize,
     /// The most rows that must go through one pass together.
     pub whole: usize,
+    pub computes_logits: bool,
 }
 
 impl Size {
@@ -75,105 +51,295 @@ impl Size {
         Self {
             cache: self.cache.max(other.cache),
             sequences: self.sequences.max(other.sequences),
+            ubatch: self.ubatch.max(other.ubatch),
+            logits: self.logits.max(other.logits),
             whole: self.whole.max(other.whole),
+            computes_logits: self.computes_logits || other.computes_logits,
         }
+    }
+
+    /// Whether a session of this size can do at all what one of the size `least` can.
+    pub fn holds(self, least: Self) -> bool {
+        self.cache >= least.cache && self.whole >= least.whole
+    }
+
+    /// The largest size between `least` and this one that takes at most `cap` bytes, or else `least`.
+    ///
+    /// The cache gets at least half of what the cap leaves beyond `least`, if it can use that much.
+    pub fn shrunk(self, least: Self, cap: u64, bytes: impl Fn(Self) -> u64) -> Self {
+        let spare = cap.saturating_sub(bytes(least));
+        let mut size = self;
+        while bytes(size) > cap && bytes(Self { cache: least.cache, ..size }) > cap - spare / 2 {
+            let halved = [
+                Self { logits: size.logits / 2, ..size },
+                Self { ubatch: (size.ubatch / 2).max(least.ubatch), ..size },
+                Self { sequences: (size.sequences / 2).max(least.sequences), ..size },
+            ];
+            let Some(smaller) = halved.into_iter().filter(|it| *it != size).min_by_key(|it| bytes(*it)) else { break };
+            size = smaller;
+        }
+        let with = |steps: usize| Self { cache: (steps * CACHE_STEP).clamp(least.cache, size.cache), ..size };
+        with(largest(size.cache.div_ceil(CACHE_STEP), |steps| bytes(with(steps)) <= cap))
     }
 }
 
-impl EngineOptions {
-    /// Fails if a setting is out of range for the model, naming it.
-    pub(crate) fn check(&self, model: &Model, draft: Option<&Draft>) -> Result<(), Error> {
-        if self.batch == Some(0) {
-            return Err(Error::Setting { name: "batch", value: "0".into(), allowed: "at least 1".into() });
-        }
-        let session = self.session(model, Size { sequences: self.sequences.unwrap_or(1), ..Size::default() });
-        SessionOptions { context: Some(self.context(model)), cache: self.cache, draft: draft.cloned(), ..session }
-            .check(model)
+/// The largest number up to `most` that fits, given that all below one that fits do too. 0 if none does.
+fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = (low + high).div_ceil(2);
+        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
     }
+    low
+}
 
-    /// The most tokens in one sequence.
-    pub(crate) fn context(&self, model: &Model) -> usize {
-        self.context.unwrap_or(model.max_context().min(self.cache.unwrap_or(usize::MAX).max(1)))
-    }
+/// What some work needs of a session.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Need {
+    /// The smallest session that does all of it, one task at a time.
+    pub least: Size,
+    /// The largest that it has use for.
+    pub wanted: Size,
+}
 
-    pub(super) fn is_fast(&self) -> bool {
-        self.fast != Some(false)
-    }
+/// Sizes the sessions of one engine.
+pub(super) struct Sizer {
+    pub model: Model,
+    pub options: EngineOptions,
+    pub draft: Option<Draft>,
+    pub memory: Memory,
+    /// Whether rows can go through the last layer without getting logits. The plain path leaves the head as it is.
+    pub narrows_head: bool,
+    pub budget: Budget,
+}
 
-    fn ubatch(&self) -> usize {
-        self.ubatch.unwrap_or(UBATCH.min(self.batch.unwrap_or(UBATCH)))
-    }
-
-    fn batch(&self) -> usize {
-        self.batch.unwrap_or(self.ubatch())
-    }
-
-    /// The session for some work. It is rounded up, so that like work gets the same one.
-    pub(super) fn size(&self, memory: Memory, work: impl Iterator<Item = Demand>) -> Size {
-        let work = Vec::from_iter(work);
-        let (mut lengths, generates) =
-            (Vec::from_iter(work.iter().map(|it| it.tokens)), work.iter().any(|it| it.generates));
-        let whole = work.iter().map(|demand| demand.whole.next_multiple_of(64)).max().unwrap_or(0);
-        let sequences = match memory {
-            _ if !self.is_fast() => 1,
-            Memory::Bidirectional => 1,
-            _ if generates => self.sequences.unwrap_or(GENERATING_SEQUENCES),
-            // Prompts of unequal length cannot share its passes, and each slot holds a whole state.
-            Memory::Stateful => self.sequences.unwrap_or(1),
-            Memory::Plain | Memory::Sliding => self.sequences.unwrap_or(PACKED_SEQUENCES),
+impl Sizer {
+    pub fn new(model: &Model, options: EngineOptions, draft: Option<Draft>) -> Result<Self, Error> {
+        options.check(model, draft.as_ref())?;
+        let draft = draft.filter(|_| options.is_fast());
+        let sizer = Self {
+            model: model.clone(),
+            memory: model.graph()?.memory(),
+            narrows_head: options.is_fast() && model.can_narrow_head(draft.as_ref())?,
+            budget: options.memory.map_or_else(|| model.default_budget(), |Bytes(cap)| Budget { cap, most: cap }),
+            options,
+            draft,
         };
+        // Any error that `bytes` would have to swallow.
+        sizer.session(sizer.least(1, 0, false)).planned_bytes(model, false)?;
+        Ok(sizer)
+    }
+
+    pub fn context(&self) -> usize {
+        self.options.context(&self.model)
+    }
+
+    /// For a task that has `length` tokens so far.
+    pub fn demand(&self, task: &Task, length: usize) -> Demand {
+        let answer = task.generate.as_ref().map(|it| it.most_tokens().unwrap_or(usize::MAX));
+        let demand = self.demand_of(task.tokens.len(), answer, task.readers.iter().flat_map(|reader| reader.iter()));
+        let reach = if length > demand.reach { length.next_multiple_of(CACHE_STEP) } else { demand.reach };
+        Demand { length: demand.length.max(length), reach: reach.min(self.context()), whole: task.whole(), ..demand }
+    }
+
+    /// For a prompt of `length` tokens, with an answer of at most so many.
+    pub fn demand_of<'a>(
+        &self,
+        length: usize,
+        answer: Option<usize>,
+        mut sites: impl Iterator<Item = &'a Site>,
+    ) -> Demand {
+        let costs_logits = |site: &Site| site.layout.kept_only && (!self.narrows_head || site.depth == Depth::FULL);
+        Demand {
+            length,
+            reach: (length + answer.unwrap_or(0).min(USUAL_ANSWER)).min(self.context()),
+            generates: answer.is_some(),
+            whole: 0,
+            reads_cost_logits: sites.any(costs_logits),
+        }
+    }
+
+    /// The smallest session for one sequence of so many tokens.
+    fn least(&self, tokens: usize, whole: usize, computes_logits: bool) -> Size {
+        let whole = whole.next_multiple_of(64);
+        let drafted = self.draft.as_ref().map_or(0, |draft| draft.tokens + 2);
+        let ubatch = LEAST_UBATCH.max(drafted).max(whole).min(self.ubatch(whole));
+        Size { cache: self.padded(tokens), sequences: 1, ubatch, logits: 0, whole, computes_logits }
+    }
+
+    /// The smallest session that holds a task as it is now.
+    pub fn least_for(&self, demand: &Demand) -> Size {
+        self.least(demand.length, demand.whole, demand.generates || demand.reads_cost_logits)
+    }
+
+    fn ubatch(&self, whole: usize) -> usize {
+        self.options.ubatch.unwrap_or(self.options.ubatch().max(whole))
+    }
+
+    /// A cache for so many tokens, as far as `cache` allows.
+    pub fn padded(&self, tokens: usize) -> usize {
+        tokens.max(1).next_multiple_of(CACHE_STEP).min(self.options.cache.unwrap_or(usize::MAX))
+    }
+
+    /// What the tasks need that can be done in `most` bytes. Returns None if there is none.
+    pub fn need(&self, work: &[Demand], most: u64) -> Option<Need> {
+        let work = Vec::from_iter(work.iter().filter(|demand| self.bytes(self.least_for(demand)) <= most));
+        let now = work.iter().map(|demand| self.least_for(demand)).reduce(Size::max)?;
+        // An answer gets as much room as there is, and fails only if it outgrows that.
+        let mut lengths = Vec::from_iter(work.iter().map(|demand| demand.reach));
         lengths.sort_unstable_by(|a, b| b.cmp(a));
-        let (longest, together) =
-            (lengths.first().copied().unwrap_or(1), lengths.iter().take(sequences).sum::<usize>());
+        let with = |tokens| Size { cache: self.padded(tokens).max(now.cache), ..now };
+        let least = with(largest(lengths[0], |tokens| self.bytes(with(tokens)) <= most));
+
+        let generates = work.iter().any(|demand| demand.generates);
+        let sequences = self.sequences(&lengths, generates);
         // A prompt that is only read leaves the cache as soon as it is through.
-        let most = if generates {
-            self.cache.unwrap_or(SHARED_CACHE).max(longest)
-        } else {
-            longest.saturating_add(self.batch())
+        let shared = match generates {
+            true => self.options.cache.unwrap_or(SHARED_CACHE),
+            false => lengths[0].saturating_add(self.options.batch()),
         };
-        let cache = together.min(most).next_power_of_two().max(256);
-        Size { cache: cache.min(self.cache.unwrap_or(usize::MAX)), sequences, whole }
+        let cache = self.padded(lengths.iter().take(sequences).sum::<usize>().min(shared)).max(least.cache);
+        // A draft joins only a step all of whose rows could have logits.
+        let has_many_logits = self.draft.is_some() || work.iter().any(|demand| demand.reads_cost_logits);
+        let logits = if has_many_logits { self.model.default_logit_rows() } else { 0 };
+        Some(Need { least, wanted: Size { cache, sequences, ubatch: self.ubatch(least.whole), logits, ..least } })
     }
 
-    pub(super) fn session(&self, model: &Model, size: Size) -> SessionOptions {
-        SessionOptions {
-            context: Some(self.context(model).min(size.cache)),
-            cache: Some(size.cache),
-            cache_type: self.cache_type,
-            ubatch: Some(self.ubatch.unwrap_or(self.ubatch().max(size.whole))),
-            kept: Some(size.whole),
-            draft: None,
-            sequences: Some(size.sequences),
-            threads: self.threads,
-            threads_batch: self.threads_batch,
+    /// The sequences that a session gets at most, however many tasks there are.
+    pub fn most_sequences(&self, generates: bool) -> usize {
+        match self.memory {
+            _ if !self.options.is_fast() => 1,
+            Memory::Bidirectional => 1,
+            _ if generates => self.options.sequences.unwrap_or(GENERATING_SEQUENCES),
+            // Prompts of unequal length cannot share its passes, and each slot holds a whole state.
+            Memory::Stateful => self.options.sequences.unwrap_or(1),
+            Memory::Plain | Memory::Sliding => self.options.sequences.unwrap_or(PACKED_SEQUENCES),
         }
     }
 
-    pub(super) fn limits(&self, model: &Model, memory: Memory, draft: Option<&Draft>, size: Size) -> Limits {
+    /// For tasks of these lengths, longest first.
+    fn sequences(&self, lengths: &[usize], generates: bool) -> usize {
+        // Each sequence costs a window of cells, and few long prompts that are only read are in flight at once.
+        let typical = lengths[lengths.len() / 2];
+        let is_windowed = !generates && self.model.window().is_some_and(|window| typical > window);
+        let useful = if is_windowed { self.options.batch() / typical + 2 } else { usize::MAX };
+        self.most_sequences(generates).min(useful).min(lengths.len().next_power_of_two())
+    }
+
+    /// The largest size up to `wanted` that a budget allows.
+    pub fn fit(&self, Need { least, wanted }: Need, budget: Budget) -> Size {
+        let floor = self.bytes(least);
+        // A prompt that is too long for the cap alone should not also get the smallest passes.
+        let cap = if floor > budget.cap { (floor + floor / 4).min(budget.most) } else { budget.cap };
+        wanted.max(least).shrunk(least, cap, |size| self.bytes(size))
+    }
+
+    /// An upper estimate of what such a session takes.
+    pub fn bytes(&self, size: Size) -> u64 {
+        self.session(size).planned_bytes(&self.model, size.computes_logits).unwrap_or(u64::MAX)
+    }
+
+    /// Why a task cannot be done within the budget, or None if it can.
+    pub fn refusal(&self, demand: &Demand) -> Option<String> {
+        let (needed, most) = (self.bytes(self.least_for(demand)), self.budget.most);
+        let (limit, first_advice) = match self.options.memory {
+            Some(cap) => (format!("`session.memory` is {cap}"), "Raise it"),
+            None if self.model.gpu_layers() > 0 => {
+                (format!("the weights leave {}", HumanBytes(most)), "Lower `model.gpu_layers`")
+            }
+            None => (format!("this process may use {}", HumanBytes(most)), "Use a machine with more"),
+        };
+        (needed > most).then(|| {
+            format!(
+                "{} tokens need {} of memory, but {limit}. {first_advice}, or set a smaller `session.cache_type`",
+                demand.length,
+                HumanBytes(needed)
+            )
+        })
+    }
+
+    pub fn session(&self, size: Size) -> SessionOptions {
+        SessionOptions {
+            context: Some(self.context().min(size.cache)),
+            cache: Some(size.cache),
+            sliding_cache: true,
+            ubatch: Some(size.ubatch),
+            kept: Some(size.whole),
+            logits: Some(size.logits),
+            draft: self.draft.clone(),
+            sequences: Some(size.sequences),
+            ..self.options.session()
+        }
+    }
+
+    /// Creates a session, and makes sure that its passes will find their memory too.
+    pub fn open(&self, size: Size) -> Result<Session, Error> {
+        let session = Session::new(&self.model, &self.session(size))?;
+        session.check_scratch(size.computes_logits).map(|()| session)
+    }
+
+    fn batch(&self, size: Size) -> usize {
+        self.options.batch.unwrap_or(self.options.ubatch().min(size.ubatch))
+    }
+
+    pub fn limits(&self, size: Size) -> Limits {
         Limits {
-            rows: if memory == Memory::Bidirectional { size.cache } else { self.batch() },
+            rows: if self.memory == Memory::Bidirectional { size.cache } else { self.batch(size) },
             slots: size.sequences,
             cells: size.cache,
-            share: self.is_fast()
-                && matches!(memory, Memory::Plain | Memory::Sliding)
-                && draft.and_then(Draft::helper).is_none(),
-            window: model.window().unwrap_or(usize::MAX),
+            share: self.options.is_fast()
+                && matches!(self.memory, Memory::Plain | Memory::Sliding)
+                && self.draft.as_ref().and_then(Draft::helper).is_none(),
+            window: self.model.window().unwrap_or(usize::MAX),
         }
     }
 
-    /// These settings with nothing left open, as `session` has them.
-    pub(super) fn resolved(&self, session: &Session) -> Self {
-        let (threads, threads_batch) = session.threads();
-        Self {
-            context: Some(self.context(session.model())),
+    /// The settings with nothing left open, as a session of this size has them.
+    pub fn resolved(&self, session: &Session, size: Size) -> EngineOptions {
+        let ((threads, threads_batch), arithmetic) = (session.threads(), self.options.arithmetic(&self.model));
+        EngineOptions {
+            context: Some(self.context()),
+            memory: Some(Bytes(self.budget.cap)),
             cache: Some(session.cache()),
-            cache_type: Some(session.cache_type()),
-            batch: Some(self.batch()),
+            precision: Some(arithmetic.precision),
+            cache_type: Some(arithmetic.cache_type),
+            kernels: Some(arithmetic.kernels),
+            batch: Some(self.batch(size)),
             ubatch: Some(session.ubatch()),
             sequences: Some(session.sequences()),
             threads: Some(threads),
             threads_batch: Some(threads_batch),
-            fast: Some(self.is_fast()),
+            fast: Some(self.options.is_fast()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_shrunk_size_fits_and_wastes_no_step_of_cache(
+            rates in prop::array::uniform4(0..5000u64),
+            (shortest, more) in (1..20usize, 0..60usize),
+            (sequences, ubatch, logits) in (1..200usize, 16..600usize, 0..400usize),
+            cap in 0..60_000_000u64,
+        ) {
+            let bytes = |it: Size| {
+                let counts = [it.cache, it.sequences * 50, it.ubatch * (1 + it.cache / 500), it.logits * 10];
+                counts.into_iter().zip(rates).map(|(count, rate)| count as u64 * rate).sum::<u64>()
+            };
+            let least = Size { cache: shortest * CACHE_STEP, sequences: 1, ubatch: 16, ..Size::default() };
+            let wanted = Size { cache: (shortest + more) * CACHE_STEP, sequences, ubatch, logits, ..least };
+            let size = wanted.shrunk(least, cap, bytes);
+            prop_assert_eq!((size.max(least), size.max(wanted)), (size, wanted));
+            prop_assert!(bytes(size) <= cap.max(bytes(least)));
+            prop_assert!(size == wanted || bytes(wanted) > cap);
+            let larger = Size { cache: size.cache + CACHE_STEP, ..size };
+            prop_assert!(size.cache == wanted.cache || bytes(larger) > cap);
         }
     }
 }

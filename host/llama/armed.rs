@@ -46,7 +46,7 @@ impl<T: Tap> Armed<'_, T> {
     }
 
     fn prepare(&mut self) -> Result<usize, Error> {
-        let graph = self.session.model().graph()?;
+        let graph = self.session.graph()?;
         shielded(|| self.tap.prepare(graph))
     }
 }

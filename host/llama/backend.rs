@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
-use super::{shim, sys};
+use super::{modules, shim, sys};
 
 /// llama.cpp's first errors name the cause; later ones repeat that something failed.
 const KEPT_ERRORS: usize = 2;
@@ -14,7 +14,7 @@ struct Log {
     line: String,
     level: sys::ggml_log_level,
     errors: Vec<String>,
-    muted: bool,
+    is_demoted: bool,
 }
 
 thread_local! {
@@ -34,6 +34,24 @@ pub(super) fn enter() {
     LOG.with_borrow_mut(|log| log.errors.clear());
 }
 
+/// Like [`enter`], and also loads the GPU backends if need be. Returns why any that is installed gave no GPU.
+pub(super) fn enter_with_gpus() -> &'static [String] {
+    static PROBLEMS: OnceLock<Vec<String>> = OnceLock::new();
+    let problems = PROBLEMS.get_or_init(|| {
+        enter();
+        // A backend with no driver logs an error, which is none unless a GPU is asked for.
+        demoted(modules::load_all)
+    });
+    enter();
+    problems
+}
+
+/// Fails if llama.cpp has logged an error on this thread since [`enter`]. That is all that Metal does when the GPU
+/// has failed, and the tensors then hold what an earlier pass left there.
+pub(super) fn check_log() -> Result<(), String> {
+    if LOG.with_borrow(|log| log.errors.is_empty()) { Ok(()) } else { Err(failure()) }
+}
+
 /// Why the last call on this thread failed: what it threw, or else what it logged.
 pub(super) fn failure() -> String {
     // SAFETY: the shim returns a C string that lives until its next call on this thread.
@@ -46,11 +64,11 @@ pub(super) fn failure() -> String {
     }
 }
 
-/// Keeps the log of a call that is expected to fail away from `tracing`.
-pub(super) fn muted<T>(call: impl FnOnce() -> T) -> T {
-    LOG.with_borrow_mut(|log| log.muted = true);
+/// Logs at the debug level all that llama.cpp says during a call that may well fail.
+pub(super) fn demoted<T>(call: impl FnOnce() -> T) -> T {
+    let was = LOG.with_borrow_mut(|log| std::mem::replace(&mut log.is_demoted, true));
     let result = call();
-    LOG.with_borrow_mut(|log| log.muted = false);
+    LOG.with_borrow_mut(|log| log.is_demoted = was);
     result
 }
 
@@ -66,7 +84,7 @@ pub(super) unsafe fn text(pointer: *const c_char) -> String {
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }
 
-unsafe extern "C" fn on_log(level: sys::ggml_log_level, fragment: *const c_char, _: *mut c_void) {
+pub(super) unsafe extern "C" fn on_log(level: sys::ggml_log_level, fragment: *const c_char, _: *mut c_void) {
     // SAFETY: ggml passes a C string.
     let fragment = unsafe { text(fragment) };
     // A subscriber may panic, and a thread that is exiting has no `LOG`. Neither may reach C.
@@ -89,7 +107,8 @@ impl Log {
             self.errors.push(without_function(line).to_owned());
         }
         match self.level {
-            _ if self.muted || line.is_empty() => {}
+            _ if line.is_empty() => {}
+            _ if self.is_demoted => tracing::debug!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_ERROR => tracing::error!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_INFO => tracing::info!(target: "llama_cpp", "{line}"),

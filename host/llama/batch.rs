@@ -94,13 +94,13 @@ impl Batch {
 /// A pass is a batch that llama.cpp computes as one micro-batch in the order given, so that
 /// row N of a tensor is token N. A K/V cache does that for any batch that fits. Other kinds of
 /// memory regroup tokens, unless the batch is equally long runs of consecutive sequences.
-/// Media has passes of its own.
-pub(super) fn first_pass(rows: &[Row], memory: Memory, max_rows: usize, max_kept: usize) -> usize {
+/// Media has passes of its own. At most `max_kept` rows may go as far as `counted`, or further.
+pub(super) fn first_pass(rows: &[Row], memory: Memory, max_rows: usize, (max_kept, counted): (usize, Keep)) -> usize {
     let is_alike = |a: &Row, b: &Row| a.media.is_none() && b.media.is_none() || b.continues_media(a);
     let rows = rows[..rows.len().min(max_rows)].chunk_by(is_alike).next().unwrap_or_default();
     let mut kept = 0;
     let fits = |row: &&Row| {
-        kept += usize::from(row.keep > Keep::Cache);
+        kept += usize::from(row.keep >= counted);
         kept <= max_kept
     };
     let length = rows.iter().take_while(fits).count();
@@ -125,13 +125,14 @@ mod tests {
 
     #[test]
     fn a_pass_is_bounded_by_rows_and_by_kept_rows() {
-        assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::Cache), Memory::Plain, 4, 1), 4);
-        assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::State), Memory::Plain, 4, 2), 2);
+        assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::Cache), Memory::Plain, 4, (1, Keep::State)), 4);
+        assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::State), Memory::Plain, 4, (2, Keep::State)), 2);
+        assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::State), Memory::Plain, 4, (2, Keep::Logits)), 4);
     }
 
     #[test]
     fn stateful_memory_takes_only_rectangles_of_consecutive_sequences() {
-        let pass = |sequences| first_pass(&rows(sequences, Keep::Cache), Memory::Stateful, 8, 8);
+        let pass = |sequences| first_pass(&rows(sequences, Keep::Cache), Memory::Stateful, 8, (8, Keep::State));
         assert_eq!(pass(&[2, 2, 3, 3, 4]), 4);
         assert_eq!(pass(&[0, 1, 3]), 2);
         assert_eq!(pass(&[1, 0]), 1);

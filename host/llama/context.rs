@@ -4,9 +4,11 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::rc::Rc;
 
+use super::arithmetic::prepare_node;
 use super::batch::Batch;
 use super::tap::{Active, Slot, trampoline};
-use super::{CacheType, Error, Model, backend, shim, sys};
+use super::transfer::Transfers;
+use super::{Arithmetic, Error, Keep, Kernels, Model, Precision, Row, backend, shim, sys};
 
 /// How a model remembers earlier tokens, which decides what can share a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,8 +29,11 @@ pub enum Memory {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Sizes {
     pub cache: usize,
-    pub cache_type: CacheType,
+    pub arithmetic: Arithmetic,
+    /// Whether layers with a sliding window get only that window for each sequence.
+    pub slides: bool,
     pub ubatch: usize,
+    /// The rows of a pass that can have logits.
     pub kept: usize,
     pub sequences: usize,
     pub threads: usize,
@@ -42,11 +47,12 @@ pub(super) struct Context {
     pool: Rc<Pool>,
     /// An `Rc` only because its address is in C's hands, which a `Box` does not allow.
     slot: Rc<Slot>,
+    transfers: Rc<Transfers>,
     pub model: Model,
 }
 
 // SAFETY: a context and its pool may be used from any one thread at a time, and the `Rc`s are
-// shared at most with a drafting context, which lives in the same session and so moves with it.
+// shared at most with a pass, or with a drafting context, which lives in the same session and so moves with it.
 unsafe impl Send for Context {}
 
 impl Context {
@@ -92,15 +98,20 @@ impl Context {
         params.n_rs_seq = sizes.rollback as u32;
 
         params.kv_unified = true;
-        params.swa_full = true;
+        params.swa_full = !sizes.slides;
         params.pooling_type = sys::LLAMA_POOLING_TYPE_NONE;
-        params.cb_eval = Some(on_node);
+        params.cb_eval = Some(match (sizes.arithmetic.precision, sizes.arithmetic.kernels) {
+            (Precision::Exact, Kernels::Tapline) => on_node::<true, true>,
+            (Precision::Exact, Kernels::Stock) => on_node::<true, false>,
+            (Precision::Fast, Kernels::Tapline) => on_node::<false, true>,
+            (Precision::Fast, Kernels::Stock) => on_node::<false, false>,
+        });
         params.cb_eval_user_data = slot.user_data();
-        sizes.cache_type.configure(target.map_or(model, |target| &target.model), &mut params);
+        sizes.arithmetic.configure(target.map_or(model, |target| &target.model), &mut params);
         adjust(&mut params);
 
         // SAFETY: the model and the slot are stored beside the context, and dropped after it.
-        let raw = unsafe { shim::tl_context_new(model.as_raw(), params) };
+        let raw = backend::demoted(|| unsafe { shim::tl_context_new(model.as_raw(), params) });
         let raw = NonNull::new(raw).ok_or_else(|| Error::Session(backend::failure()))?;
         // SAFETY: the thread count is within ggml's limit, and the pool is freed after the context.
         let pool = unsafe {
@@ -110,7 +121,7 @@ impl Context {
             sys::llama_attach_threadpool(raw.as_ptr(), pool.0, pool.0);
             pool
         };
-        let context = Self { raw, pool, slot, model: model.clone() };
+        let context = Self { raw, pool, slot, transfers: Rc::default(), model: model.clone() };
         // SAFETY: the context is this model's.
         unsafe { model.adapters().apply(context.as_raw()) }.map(|()| context)
     }
@@ -142,29 +153,67 @@ impl Context {
         unsafe { shim::tl_context_splits(self.as_raw()) as usize }
     }
 
-    /// Computes one pass and returns `llama_decode`'s status.
+    pub fn buffers(&self) -> shim::tl_buffers {
+        // SAFETY: a getter on a live context.
+        unsafe { shim::tl_context_buffers(self.as_raw()) }
+    }
+
+    /// Computes one pass. Returns false if the cache has no room for it.
+    ///
+    /// With `narrow`, the output head takes only the rows that have [`Keep::Logits`], and their logits are
+    /// appended there. Without it, every row that is kept has [`logits`](Self::logits).
     ///
     /// # Safety
     /// The batch is not empty and fits the context's `Sizes`. Its media is as wide as the model's
     /// input. Its positions are within the model's trained context if that has a table of them.
-    pub unsafe fn pass(&mut self, batch: &mut Batch, tap: Option<&mut Active<'_>>) -> i32 {
+    /// With `narrow`, which has the batch's rows, the model is causal.
+    pub unsafe fn pass(
+        &mut self,
+        batch: &mut Batch,
+        narrow: Option<(&[Row], &mut Vec<f32>)>,
+        mut tap: Option<&mut Active<'_>>,
+    ) -> Result<bool, Error> {
         backend::enter();
-        // SAFETY: llama.cpp only reads the arrays, which outlive the call. The caller has ruled
-        // out the conditions on which it aborts.
-        let mut decode = || unsafe {
-            let was_causal = sys::llama_get_causal_attn(self.as_raw());
-            sys::llama_set_causal_attn(self.as_raw(), was_causal && batch.is_causal);
-            let status = shim::tl_decode(self.as_raw(), batch.as_raw());
-            sys::llama_set_causal_attn(self.as_raw(), was_causal);
+        let (raw, vocab) = (self.as_raw(), self.model.vocab_size());
+        // SAFETY: llama.cpp only reads the arrays, which outlive the call, and there is room for a row of logits for
+        // each pick. The caller has ruled out the conditions on which llama.cpp aborts.
+        let decode = || unsafe {
+            let was_causal = sys::llama_get_causal_attn(raw);
+            sys::llama_set_causal_attn(raw, was_causal && batch.is_causal);
+            let status = match narrow {
+                Some((rows, logits)) => {
+                    let kept = rows.iter().filter(|row| row.keep > Keep::Cache).zip(0..);
+                    let picks = Vec::from_iter(kept.filter(|(row, _)| row.keep == Keep::Logits).map(|(_, at)| at));
+                    let start = logits.len();
+                    logits.resize(start + picks.len() * vocab, 0.0);
+                    let logits = logits[start..].as_mut_ptr();
+                    shim::tl_decode_narrow(raw, batch.as_raw(), picks.as_ptr(), picks.len(), logits)
+                }
+                None => shim::tl_decode(raw, batch.as_raw()),
+            };
+            sys::llama_set_causal_attn(raw, was_causal);
             status
         };
-        match tap {
+        let status = match &mut tap {
             Some(active) => {
-                active.context = Some(self.raw);
+                active.context = Some((self.raw, self.transfers.clone()));
                 self.slot.lend(active, decode)
             }
             None => decode(),
+        };
+        let arrived = self.transfers.finish();
+        match (status, tap.and_then(|active| active.failure.take())) {
+            (_, Some(error)) => Err(error),
+            (0, None) => arrived.and_then(|()| backend::check_log().map_err(Error::Decode)).map(|()| true),
+            (1, None) => Ok(false),
+            _ => Err(Error::Decode(backend::failure())),
         }
+    }
+
+    /// Frees the cells that lie behind each sequence's sliding window.
+    pub fn slide(&mut self) {
+        // SAFETY: the context is live, and the shim checks its kind of memory.
+        unsafe { shim::tl_context_slide(self.as_raw()) }
     }
 
     /// Removes a sequence's tokens from a position on. Returns whether the memory could.
@@ -207,13 +256,16 @@ impl Context {
 
 /// # Safety
 /// As for [`trampoline`], in a context of ours.
-unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, slot: *mut c_void) -> bool {
-    // SAFETY: the caller's contract. While ggml asks about a node, it computes nothing, and the inputs are set.
+unsafe extern "C" fn on_node<const IS_EXACT: bool, const HAS_OUR_KERNELS: bool>(
+    node: *mut sys::ggml_tensor,
+    ask: bool,
+    slot: *mut c_void,
+) -> bool {
+    let precision = if IS_EXACT { Precision::Exact } else { Precision::Fast };
+    // SAFETY: the caller's contract. While ggml asks about a node, it has yet to compute it, and the inputs are set.
     unsafe {
         if ask {
-            super::attention::bypass_casts(node);
-            super::device::sum_in_f32(node);
-            shim::tl_choose_kernel(node);
+            prepare_node(node, precision, if HAS_OUR_KERNELS { Kernels::Tapline } else { Kernels::Stock });
         }
         trampoline(node, ask, slot)
     }
@@ -225,7 +277,7 @@ unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, slot: *
     // SAFETY: the caller's contract. Every backend passes over a node that lacks the flag.
     unsafe {
         (*node).flags &= !(sys::GGML_TENSOR_FLAG_COMPUTE as i32);
-        on_node(node, ask, slot)
+        on_node::<true, true>(node, ask, slot)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The GPUs that this build can use, and what keeps their arithmetic exact.
+//! The GPUs that the installed backends can use.
 
 use super::{Error, backend, sys};
 
@@ -13,9 +13,14 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// All that there are. There are none without one of the features `cuda`, `metal` and `vulkan`.
+    /// All that there are. There are none without a GPU backend: see `docs/devices.md`.
     pub fn all() -> Vec<Self> {
         devices().map(Self::of).collect()
+    }
+
+    /// For each backend that is installed and has no GPU, a sentence that says why.
+    pub(crate) fn problems() -> &'static [String] {
+        backend::enter_with_gpus()
     }
 
     pub(super) fn of(device: Device) -> Self {
@@ -35,29 +40,67 @@ impl std::fmt::Display for Gpu {
 }
 
 /// One of ggml's, and never null.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Device(pub sys::ggml_backend_dev_t);
 
+/// A device's memory in bytes. Both are 0 if it does not say.
+#[derive(Clone, Copy, Default)]
+pub(super) struct DeviceMemory {
+    pub free: u64,
+    pub total: u64,
+}
+
+impl Device {
+    pub fn memory(self) -> DeviceMemory {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: a getter on a device.
+        unsafe { sys::ggml_backend_dev_memory(self.0, &mut free, &mut total) };
+        DeviceMemory { free: free as u64, total: total as u64 }
+    }
+
+    pub fn is_cuda(self) -> bool {
+        self.backend() == "CUDA"
+    }
+
+    pub fn is_metal(self) -> bool {
+        self.backend() == "MTL"
+    }
+
+    fn backend(self) -> String {
+        // SAFETY: getters on a device and its backend.
+        unsafe { backend::text(sys::ggml_backend_reg_name(sys::ggml_backend_dev_backend_reg(self.0))) }
+    }
+
+    fn kind(self) -> sys::ggml_backend_dev_type {
+        // SAFETY: a getter on a device.
+        unsafe { sys::ggml_backend_dev_type(self.0) }
+    }
+
+    fn is_discrete(self) -> bool {
+        self.kind() == sys::GGML_BACKEND_DEVICE_TYPE_GPU
+    }
+}
+
 fn devices() -> impl Iterator<Item = Device> {
-    backend::enter();
-    // SAFETY: the backend has started, and each index is below the count.
-    let gpu = |index| unsafe {
-        let device = sys::ggml_backend_dev_get(index);
-        let kind = sys::ggml_backend_dev_type(device);
-        [sys::GGML_BACKEND_DEVICE_TYPE_GPU, sys::GGML_BACKEND_DEVICE_TYPE_IGPU]
-            .contains(&kind)
-            .then_some(Device(device))
-    };
-    // SAFETY: as above.
-    (0..unsafe { sys::ggml_backend_dev_count() }).filter_map(gpu)
+    backend::enter_with_gpus();
+    // SAFETY: the backends have started, and each index is below the count.
+    let all = (0..unsafe { sys::ggml_backend_dev_count() }).map(|it| Device(unsafe { sys::ggml_backend_dev_get(it) }));
+    all.filter(|device| device.is_discrete() || device.kind() == sys::GGML_BACKEND_DEVICE_TYPE_IGPU)
+}
+
+/// The GPUs to choose from when none is named: the discrete ones, or else the integrated ones. All are of the first
+/// backend that has such a GPU, since a second backend would list the same cards again.
+pub(super) fn candidates() -> Vec<Device> {
+    let Some(first) = devices().min_by_key(|device| !device.is_discrete()) else { return Vec::new() };
+    devices().filter(|device| device.kind() == first.kind() && device.backend() == first.backend()).collect()
 }
 
 /// The GPUs of these names, in any case, each once.
-pub(super) fn named(names: &[String]) -> Result<Vec<sys::ggml_backend_dev_t>, Error> {
+pub(super) fn named(names: &[String]) -> Result<Vec<Device>, Error> {
     let mut found = Vec::new();
     for name in names {
         let device = devices().find(|&device| Gpu::of(device).name.eq_ignore_ascii_case(name));
-        let device = device.ok_or_else(|| missing(&format!("the device `{name}`")))?.0;
+        let device = device.ok_or_else(|| missing(&format!("the device `{name}`")))?;
         found.extend((!found.contains(&device)).then_some(device));
     }
     Ok(found)
@@ -65,20 +108,12 @@ pub(super) fn named(names: &[String]) -> Result<Vec<sys::ggml_backend_dev_t>, Er
 
 /// The error for something that needs a GPU which is not there.
 pub(super) fn missing(wanted: &str) -> Error {
-    let has_backend = cfg!(any(feature = "cuda", feature = "vulkan", target_os = "macos"));
-    let cause = match Vec::from_iter(Gpu::all().iter().map(Gpu::to_string)).join(", ") {
-        known if !known.is_empty() => format!("the GPUs here are {known}"),
-        _ if has_backend => "no GPU was found; check its driver, and see the log with TAPLINE_LOG=debug".into(),
-        _ => "this tapline was built for the CPU alone; build it with the feature `cuda`, `metal` or `vulkan`".into(),
+    let known = Vec::from_iter(Gpu::all().iter().map(Gpu::to_string)).join(", ");
+    let known = (!known.is_empty()).then(|| format!("the GPUs here are {known}"));
+    let cause = match Vec::from_iter(known.iter().chain(Gpu::problems()).map(String::as_str)).join("; ") {
+        cause if !cause.is_empty() => cause,
+        _ if cfg!(target_os = "macos") => "Metal found no GPU; see the log with TAPLINE_LOG=debug".into(),
+        _ => "no GPU backend is installed; build tapline with the feature `cuda` or `vulkan`".into(),
     };
     Error::NoGpu { wanted: wanted.into(), cause }
-}
-
-/// Has a matrix product summed in `f32`, as on the CPU. CUDA and Vulkan would otherwise sum in `f16`.
-///
-/// # Safety
-/// `node` belongs to a graph that is not being computed just now.
-pub(super) unsafe fn sum_in_f32(node: *mut sys::ggml_tensor) {
-    // SAFETY: the caller's contract. The call sets a parameter, and only of the operations that have it.
-    unsafe { sys::ggml_prec_set_acc(node, sys::GGML_PREC_F32) };
 }

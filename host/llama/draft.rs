@@ -38,6 +38,12 @@ impl Draft {
         Session::new(model, &SessionOptions { context, draft: Some(self.clone()), ..Default::default() }).map(drop)
     }
 
+    /// The second context's sizes, given the first's.
+    pub(super) fn helper_sizes(&self, sizes: Sizes) -> Sizes {
+        let cache = (sizes.cache + sizes.sequences * self.tokens).next_multiple_of(256);
+        Sizes { cache, slides: false, rollback: 0, ..sizes }
+    }
+
     /// The model of a second context that follows every sequence, which rules out sharing and early exit.
     pub(crate) fn helper(&self) -> Option<&Model> {
         match &self.drafter {
@@ -87,8 +93,8 @@ impl Helper {
             return refuse("it has fewer positions than the model");
         }
 
-        let sizes = Sizes { cache: sizes.cache + sizes.sequences * draft.tokens, rollback: 0, ..sizes };
-        let context = target.helper(model, sizes, is_mtp).map_err(|error| Error::Draft(error.to_string()))?;
+        let context =
+            target.helper(model, draft.helper_sizes(sizes), is_mtp).map_err(|error| Error::Draft(error.to_string()))?;
         if !is_mtp && !matches!(context.memory(), Memory::Plain | Memory::Sliding) {
             return refuse("its state cannot be taken back; use a transformer");
         }

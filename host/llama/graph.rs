@@ -4,8 +4,9 @@ use std::collections::{HashMap, VecDeque};
 
 use super::batch::Batch;
 use super::context::{Context, Sizes};
+use super::footprint::{Footprint, Measured};
 use super::tap::Active;
-use super::{CacheType, Error, Flow, Keep, Memory, Model, Node, Row, Tap, TapError, Tensor, backend, sys};
+use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Row, Tap, TapError, Tensor, backend, sys};
 
 /// A ggml operation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -80,6 +81,7 @@ pub struct Graph {
     nodes: Vec<GraphNode>,
     by_name: HashMap<String, Vec<usize>>,
     memory: Memory,
+    footprint: Footprint,
 }
 
 impl Graph {
@@ -98,19 +100,43 @@ impl Graph {
         self.memory
     }
 
+    pub(super) fn footprint(&self) -> &Footprint {
+        &self.footprint
+    }
+
+    /// Whether all that follows the final norm is computed from it alone, a row at a time.
+    pub(super) fn has_plain_head(&self) -> bool {
+        let &[norm] = self.named("result_norm") else { return false };
+        let steps = [sys::GGML_OP_MUL_MAT, sys::GGML_OP_ADD, sys::GGML_OP_MUL, sys::GGML_OP_SCALE, sys::GGML_OP_UNARY];
+        let is_step = |node: &GraphNode| steps.contains(&node.op.0) && node.sources.iter().all(|&it| it >= norm);
+        let has_kept_rows = |node: &GraphNode| matches!(node.layout, Ok(Layout { inner: 1, kept_only: true, .. }));
+        let head = &self.nodes[norm + 1..];
+        head.last().is_some_and(|last| last.name() == Some("result_output"))
+            && has_kept_rows(&self.nodes[norm])
+            && head.iter().all(|node| is_step(node) && has_kept_rows(node))
+    }
+
     /// Compares two trial passes. An axis holds tokens if it follows their number in both while
     /// the others stay as they are. The second pass spans more than the 256 cells to which the
     /// cache is padded, so that a tensor whose width follows the cache gives itself away.
-    pub(super) fn probe(model: &Model) -> Result<Self, Error> {
+    pub(super) fn probe(model: &Model, arithmetic: Arithmetic) -> Result<Self, Error> {
         let longest = model.max_context();
-        let (memory, short) = Trial::run(model, longest.div_ceil(2).min(7), 3)?;
-        let (_, long) = Trial::run(model, longest.min(263), 5)?;
+        let sizes = |cache, ubatch, kept| {
+            let (sequences, threads, threads_batch) = (1, 1, 1);
+            Sizes { cache, arithmetic, slides: false, ubatch, kept, sequences, threads, threads_batch, rollback: 0 }
+        };
+        let (memory, short) = Trial::run(model, sizes(256, longest.div_ceil(2).min(7), 7), 3)?;
+        let tokens = longest.min(263);
+        let outputs = if memory == Memory::Bidirectional { tokens } else { 5 };
+        let (_, long) = Trial::run(model, sizes(512, tokens, outputs), 5)?;
+        let footprint = Footprint::new(&short.measured, &long.measured);
         let long_shapes: HashMap<_, _> = long.nodes.iter().map(|seen| (&seen.address, seen.shape)).collect();
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         let mut nodes = Vec::with_capacity(short.nodes.len());
         for seen in &short.nodes {
             let layout = match long_shapes.get(&seen.address) {
                 _ if !seen.is_f32 => Err("does not hold f32 values"),
+                _ if seen.is_rotated => Err("is in a rotated basis, as a quantised cache has it"),
                 Some(&shape) if is_stable(&seen.address.name) => layout((&short, seen.shape), (&long, shape)),
                 _ => Err("is not computed for every batch size"),
             };
@@ -120,7 +146,7 @@ impl Graph {
             }
             nodes.push(node);
         }
-        Ok(Self { nodes, by_name, memory })
+        Ok(Self { nodes, by_name, memory, footprint })
     }
 }
 
@@ -147,6 +173,7 @@ struct Trial {
     tokens: usize,
     kept: usize,
     nodes: Vec<Seen>,
+    measured: Measured,
     index_of: HashMap<*const sys::ggml_tensor, usize>,
     /// By name, which is all that links an operand on another device to its node.
     latest: HashMap<String, usize>,
@@ -158,34 +185,38 @@ struct Seen {
     op: Op,
     shape: [usize; 4],
     is_f32: bool,
+    is_rotated: bool,
     sources: Vec<usize>,
 }
 
 impl Trial {
-    fn run(model: &Model, tokens: usize, kept: usize) -> Result<(Memory, Self), Error> {
-        let sizes = Sizes {
-            cache: 512,
-            cache_type: CacheType::default(),
-            ubatch: tokens,
-            kept: tokens,
-            sequences: 1,
-            threads: 1,
-            threads_batch: 1,
-            rollback: 0,
-        };
-        let mut context = Context::dry(model, sizes)?;
+    fn run(model: &Model, sizes: Sizes, kept: usize) -> Result<(Memory, Self), Error> {
+        let (mut context, tokens) = (Context::dry(model, sizes)?, sizes.ubatch);
         let keep = |index| if index + kept >= tokens { Keep::State } else { Keep::Cache };
         let rows: Vec<_> = (0..tokens).map(|index| Row::new(0, 0, keep(index))).collect();
         let mut batch = Batch::new(&rows, &Vec::from_iter((0..tokens as i32).map(|position| [position; 4])));
-        let mut trial = Self { tokens, kept: kept.min(tokens), ..Self::default() };
+        let measured = Measured::new(sizes, context.buffers());
+        let mut trial = Self { tokens, kept: kept.min(tokens), measured, ..Self::default() };
         let mut active = Active::new(&mut trial, false);
         // SAFETY: the context was sized for these rows, which are within the trained context.
-        let status = backend::muted(|| unsafe { context.pass(&mut batch, Some(&mut active)) });
-        if status != 0 {
-            return Err(Error::Decode(backend::failure()));
+        if !backend::demoted(|| unsafe { context.pass(&mut batch, None, Some(&mut active)) })? {
+            return Err(Error::CacheFull(sizes.cache));
         }
+        drop(active);
         trial.number_repeats();
         Ok((context.memory(), trial))
+    }
+
+    /// llama.cpp rotates values before it quantises them for the cache, and rotates attention's output back.
+    /// Given a rotation's operand, this marks the nodes between attention and there.
+    fn mark_rotated(&mut self, operand: Option<usize>) {
+        let is_reshape = |seen: &Seen| [sys::GGML_OP_RESHAPE, sys::GGML_OP_CONT].contains(&seen.op.0);
+        let earlier =
+            |&node: &usize| self.nodes[node].sources.first().copied().filter(|_| is_reshape(&self.nodes[node]));
+        let chain = Vec::from_iter(std::iter::successors(operand, earlier));
+        if chain.last().is_some_and(|&first| self.nodes[first].op.0 == sys::GGML_OP_FLASH_ATTN_EXT) {
+            chain.into_iter().for_each(|node| self.nodes[node].is_rotated = true);
+        }
     }
 
     /// Counts occurrences as a tap will: over all earlier nodes that fit, named or not.
@@ -236,7 +267,11 @@ impl Tap for Trial {
             Some(name) => self.latest.get(name),
             None => self.index_of.get(&std::ptr::from_ref(source.0)),
         };
-        let sources = operands(node).filter_map(index).copied().collect();
+        let sources = Vec::from_iter(operands(node).filter_map(index).copied());
+        if node.op().0 == sys::GGML_OP_MUL_MAT && node.0.op_params[1] == sys::GGML_HINT_SRC0_IS_HADAMARD as i32 {
+            self.mark_rotated(sources.last().copied());
+        }
+        self.measured.note(node, self.latest.contains_key("result_norm"));
         self.index_of.insert(raw, self.nodes.len());
         self.latest.insert(node.name().to_owned(), self.nodes.len());
         self.nodes.push(Seen {
@@ -245,6 +280,7 @@ impl Tap for Trial {
             op: node.op(),
             shape: node.shape(),
             is_f32: node.is_f32(),
+            is_rotated: false,
             sources,
         });
         false

@@ -3,38 +3,48 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+mod arithmetic;
 mod armed;
-mod attention;
 mod backend;
 mod batch;
 mod context;
+mod cpu;
 mod device;
 mod draft;
 mod error;
+mod footprint;
 #[doc(hidden)] // The tests write their models with it.
 pub mod gguf;
 mod graph;
 mod media;
 mod model;
+mod modules;
 mod options;
+mod placement;
 mod projector;
 mod sampler;
 mod sequence;
 mod session;
+mod snapshot;
 mod tap;
 mod tensor;
+mod transfer;
 mod vocab;
 
 #[doc(hidden)]
 pub use adapter::ControlVector;
 pub use adapter::Lora;
+pub(crate) use arithmetic::Arithmetic;
+pub use arithmetic::{CacheType, Kernels, Precision};
 pub use armed::Armed;
-pub use attention::CacheType;
 pub use batch::{Keep, Row};
 pub use context::Memory;
+pub use cpu::{cpu_variant, cpu_variants};
+pub(crate) use cpu::{default_threads, trim_heap};
 pub use device::Gpu;
 pub use draft::{Draft, Drafter};
 pub use error::Error;
+pub(crate) use footprint::Budget;
 pub use graph::{Address, Graph, GraphNode, Layout, Op};
 pub use media::{Encoded, MEDIA_TOKEN, MediaRow, Signal};
 pub use model::{GpuLayers, Model, ModelOptions};
@@ -45,6 +55,7 @@ pub(crate) use sampler::{Grammars, Sampler};
 pub use session::Session;
 pub use tap::{Flow, Pass, Phase, Tap, TapError, observe};
 pub use tensor::{Node, Rows, Tensor};
+pub(crate) use transfer::Later;
 pub use vocab::{Special, Token};
 
 /// The raw bindings, for use with [`Model::as_raw`] and [`Session::as_raw`].

@@ -6,15 +6,17 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, OnceLock};
 
 use super::adapter::{Adapters, Lora};
-use super::device::{self, Device};
+use super::arithmetic::Attention;
+use super::device::Device;
+use super::placement::{Placement, WeightSizes};
 use super::vocab::Vocab;
-use super::{Error, Gpu, Graph, backend, shim, sys};
+use super::{Arithmetic, Draft, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
 
 /// How many layers to place on a GPU.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GpuLayers {
-    /// All of them if there is a GPU, and none otherwise.
+    /// All of them if they fit the GPUs' free memory, and else as many as do.
     #[default]
     Auto,
     /// This many. Above zero, it is an error to have no GPU.
@@ -26,7 +28,8 @@ pub enum GpuLayers {
 pub struct ModelOptions {
     /// Layers to place on a GPU.
     pub gpu_layers: GpuLayers,
-    /// The [`Gpu`]s to spread them over, by name. Default: all the discrete ones, or else an integrated one.
+    /// The [`Gpu`]s to spread them over, by name. Default: one GPU if the layers fit on it, and else
+    /// several. Integrated GPUs are chosen only if there is no discrete one.
     pub devices: Vec<String>,
     /// Refuse a model of any other architecture.
     pub architecture: Option<String>,
@@ -50,7 +53,7 @@ struct Loaded {
     vocab: Vocab,
     gpu_layers: usize,
     has_mtp: bool,
-    graph: OnceLock<Graph>,
+    graphs: [OnceLock<Graph>; Attention::COUNT],
 }
 
 struct Weights(NonNull<sys::llama_model>);
@@ -76,28 +79,28 @@ impl Model {
         std::fs::File::open(path).map_err(|error| failed(error.to_string()))?;
         let c_path = backend::c_path(path).map_err(failed)?;
 
-        let (mut devices, has_gpu) = (device::named(&options.devices)?, !Gpu::all().is_empty());
+        cpu::check_variant()?;
+        let Placement { layers: offloaded, devices, mut shares } = Placement::choose(&c_path, options)?;
         // SAFETY: takes no arguments.
         let mut params = unsafe { sys::llama_model_default_params() };
-        let offloaded = match options.gpu_layers {
-            GpuLayers::Auto if has_gpu => u32::MAX,
-            GpuLayers::Auto => 0,
-            GpuLayers::Count(1..) if !has_gpu => return Err(device::missing("a GPU")),
-            GpuLayers::Count(count) => count,
-        };
         params.n_gpu_layers = i32::try_from(offloaded).unwrap_or(-1);
         params.load_mtp = options.mtp;
         if options.detached {
             params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
         }
-        // With a GPU listed, llama.cpp would send it large batches even at zero layers.
-        devices.retain(|_| offloaded > 0);
-        if offloaded == 0 || !devices.is_empty() {
-            devices.push(ptr::null_mut());
-            params.devices = devices.as_mut_ptr();
+        // ggml's AMX code would copy f16 weights too, which it has no tiles for, out of our kernel's reach.
+        params.use_extra_bufts =
+            cpu::cpu_variant() != "amx" || WeightSizes::read(&c_path).is_none_or(|weights| weights.is_quantised);
+        let mut devices = Vec::from_iter(devices.iter().map(|device| device.0).chain([ptr::null_mut()]));
+        params.devices = devices.as_mut_ptr();
+        if !shares.is_empty() {
+            // SAFETY: takes no arguments.
+            shares.resize(shares.len().max(unsafe { sys::llama_max_devices() }), 0.0);
+            params.tensor_split = shares.as_ptr();
         }
 
-        // SAFETY: the path and the null-terminated device list outlive the call.
+        backend::enter();
+        // SAFETY: the path, the null-terminated device list and the shares outlive the call.
         let raw = unsafe { shim::tl_model_load(c_path.as_ptr(), params) };
         let weights = Weights(NonNull::new(raw).ok_or_else(|| failed(backend::failure()))?);
         tracing::debug!("loaded a model");
@@ -114,7 +117,7 @@ impl Model {
             vocab,
             gpu_layers: (offloaded as usize).min(layers as usize + 1),
             has_mtp: options.mtp,
-            graph: OnceLock::new(),
+            graphs: Default::default(),
         }));
         if let Some(expected) = &options.architecture {
             model.require_architecture(expected)?;
@@ -213,7 +216,7 @@ impl Model {
     }
 
     /// Whether every layer is on a GPU.
-    pub(super) fn is_offloaded(&self) -> bool {
+    pub(crate) fn is_offloaded(&self) -> bool {
         self.gpu_layers() > self.layers()
     }
 
@@ -223,12 +226,26 @@ impl Model {
         devices.take_while(|device| !device.is_null()).map(Device)
     }
 
-    /// The tensors that the model computes. The first call finds them with trial decodes.
+    /// The tensors that the model computes in a session with the default precision, cache and kernels.
+    /// The first call finds them with trial decodes.
     pub fn graph(&self) -> Result<&Graph, Error> {
-        match self.0.graph.get() {
+        self.graph_for(Arithmetic::default_for(self))
+    }
+
+    /// The same for any session. The tensors within attention differ.
+    pub(crate) fn graph_for(&self, arithmetic: Arithmetic) -> Result<&Graph, Error> {
+        let known = &self.0.graphs[arithmetic.attention(self) as usize];
+        match known.get() {
             Some(graph) => Ok(graph),
-            None => Graph::probe(self).map(|graph| self.0.graph.get_or_init(|| graph)),
+            None => Graph::probe(self, arithmetic).map(|graph| known.get_or_init(|| graph)),
         }
+    }
+
+    /// Whether a session with this draft can keep rows through the last layer without computing their logits.
+    /// A draft's second context reads outputs that only llama.cpp's own decode provides.
+    pub(crate) fn can_narrow_head(&self, draft: Option<&Draft>) -> Result<bool, Error> {
+        let graph = self.graph()?;
+        Ok(graph.memory() != Memory::Bidirectional && graph.has_plain_head() && draft.and_then(Draft::helper).is_none())
     }
 
     /// The raw model, valid while any clone of `self` lives. Do not change or free it.

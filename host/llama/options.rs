@@ -3,15 +3,15 @@
 use std::ops::RangeInclusive;
 
 use super::context::Sizes;
-use super::{CacheType, Draft, Error, Memory, Model};
+use super::{Arithmetic, CacheType, Draft, Error, Kernels, Memory, Model, Precision, default_threads};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 pub const MAX_SEQUENCES: usize = 256;
 /// ggml's `GGML_MAX_N_THREADS`.
-const MAX_THREADS: usize = 512;
+pub const MAX_THREADS: usize = 512;
 const MAX_TOKENS: usize = 1 << 24;
 const MAX_UBATCH: usize = 1 << 16;
-/// llama.cpp allocates logits for every row that is kept through the last layer.
+/// What the logits of one pass may take by default.
 const LOGITS_BYTES: usize = 64 << 20;
 
 /// How to create a [`Session`](super::Session). `None` takes the default.
@@ -23,20 +23,31 @@ pub struct SessionOptions {
     /// The tokens that all sequences together can hold; a shared token counts once.
     /// Default: `context` for each sequence.
     pub cache: Option<usize>,
-    /// Default: `f32`.
+    /// Default: `exact`.
+    pub precision: Option<Precision>,
+    /// Default: `f32` for the exact precision, unless Metal has every layer, and else `f16`.
     pub cache_type: Option<CacheType>,
+    /// Default: tapline's.
+    pub kernels: Option<Kernels>,
+    /// Give layers with a sliding window a cache of only that window for each sequence. A sequence that has
+    /// outgrown the window can then never be forked or cut.
+    pub sliding_cache: bool,
     /// The most tokens in one pass through the graph. Default: 512. A bidirectional model always
     /// takes a whole sequence.
     pub ubatch: Option<usize>,
     /// The number of sequences, at most 256. Default: 1.
     pub sequences: Option<usize>,
-    /// Threads for a pass of one token. Default: one per core, up to 16.
+    /// Threads for a pass of one token. Default: one for each physical core that the process may use, without
+    /// efficiency cores.
     pub threads: Option<usize>,
     /// Threads for a longer pass. Default: `threads`.
     pub threads_batch: Option<usize>,
     /// The rows that one pass must be able to keep through the last layer, as for an image whose rows
-    /// all see each other. Default: as many as have logits in 64 MiB.
+    /// all see each other. Default: `logits`.
     pub kept: Option<usize>,
+    /// The rows that one pass may keep, each with room for its logits, unless `kept`, the sequences or their
+    /// drafts need more. Default: as many as have logits in 64 MiB.
+    pub logits: Option<usize>,
     /// What the session drafts with.
     pub draft: Option<Draft>,
 }
@@ -44,7 +55,18 @@ pub struct SessionOptions {
 impl SessionOptions {
     /// Checks the settings for a model without creating anything.
     pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
-        self.resolve(model).map(drop)
+        self.resolve(model)?;
+        let Arithmetic { cache_type, .. } = self.arithmetic(model);
+        model.graph_for(self.arithmetic(model)).map(drop).map_err(|error| match error {
+            Error::Session(cause) if cache_type == CacheType::Q8_0 => {
+                Error::setting("cache_type", cache_type, format!("`f32` or `f16` for this model: {cause}"))
+            }
+            other => other,
+        })
+    }
+
+    pub(crate) fn arithmetic(&self, model: &Model) -> Arithmetic {
+        Arithmetic::new(model, self.precision, self.cache_type, self.kernels)
     }
 
     /// One sequence's limit, and the context's sizes.
@@ -68,10 +90,10 @@ impl SessionOptions {
         let needed = (sequences * (1 + rollback)).max(self.kept.unwrap_or(0));
         let (ubatch, kept) = match model.graph()?.memory() {
             Memory::Bidirectional => (context, context),
-            _ => (ubatch, (LOGITS_BYTES / size_of::<f32>() / model.vocab_size().max(1)).max(needed).min(ubatch)),
+            _ => (ubatch, self.logits.unwrap_or(model.default_logit_rows()).max(needed).min(ubatch)),
         };
-        let cache_type = self.cache_type.unwrap_or_default();
-        Ok((context, Sizes { cache, cache_type, ubatch, kept, sequences, threads, threads_batch, rollback }))
+        let (arithmetic, slides) = (self.arithmetic(model), self.sliding_cache && model.graph()?.footprint().slides());
+        Ok((context, Sizes { cache, arithmetic, slides, ubatch, kept, sequences, threads, threads_batch, rollback }))
     }
 }
 
@@ -84,10 +106,11 @@ impl Model {
             trained => trained.min(MAX_TOKENS),
         }
     }
-}
 
-pub(super) fn default_threads() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(16)
+    /// The rows whose logits fit in 64 MiB.
+    pub(crate) fn default_logit_rows(&self) -> usize {
+        LOGITS_BYTES / size_of::<f32>() / self.vocab_size().max(1)
+    }
 }
 
 fn within(name: &'static str, value: usize, range: RangeInclusive<usize>) -> Result<usize, Error> {

@@ -6,8 +6,7 @@ use super::draft::{self, Helper};
 use super::sequence::Sequence;
 use super::tap::{Active, shielded};
 use super::{
-    CacheType, Draft, Encoded, Error, Keep, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, backend, shim,
-    sys,
+    Draft, Encoded, Error, Graph, Keep, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, shim, sys,
 };
 
 /// One llama.cpp context over a shared [`Model`]: a cache, and sequences numbered from 0.
@@ -16,14 +15,16 @@ use super::{
 /// model's memory cannot be rewound, resets its sequences.
 pub struct Session {
     /// First, because it refers to the context.
-    helper: Option<Helper>,
-    context: Context,
+    pub(super) helper: Option<Helper>,
+    pub(super) context: Context,
     draft: Option<Draft>,
     limit: usize,
-    sizes: Sizes,
+    pub(super) sizes: Sizes,
     memory: Memory,
     can_exit_early: bool,
-    sequences: Vec<Sequence>,
+    /// Whether rows with [`Keep::State`] stay out of the output head.
+    narrows_head: bool,
+    pub(super) sequences: Vec<Sequence>,
     /// The rows of the last decode that asked for logits, and those logits end to end.
     logit_rows: Vec<usize>,
     logits: Vec<f32>,
@@ -42,6 +43,7 @@ impl Session {
             sizes,
             memory: context.memory(),
             can_exit_early: context.splits() <= 1 + usize::from(on_one_gpu) && helper.is_none(),
+            narrows_head: false,
             draft: options.draft.clone(),
             helper,
             sequences: vec![Sequence::default(); sizes.sequences],
@@ -66,9 +68,20 @@ impl Session {
         self.sizes.cache
     }
 
-    /// The type in which the cache holds keys and values.
-    pub(crate) fn cache_type(&self) -> CacheType {
-        self.sizes.cache_type
+    /// The tensors that it computes, which depend on its cache's type and its kernels.
+    pub(super) fn graph(&self) -> Result<&Graph, Error> {
+        self.model().graph_for(self.sizes.arithmetic)
+    }
+
+    /// From now on, keeps rows with [`Keep::State`] out of the output head, or stops doing so. They then cost no
+    /// logits, and any number fit a pass. The model must [`allow`](Model::can_narrow_head) it.
+    pub(crate) fn narrow_head(&mut self, narrows: bool) {
+        self.narrows_head = narrows && self.memory != Memory::Bidirectional;
+    }
+
+    /// How many rows of a pass may go how far.
+    fn kept_limit(&self) -> (usize, Keep) {
+        (self.sizes.kept, if self.narrows_head { Keep::Logits } else { Keep::State })
     }
 
     /// The most tokens in one pass through the graph. Longer decodes are split.
@@ -280,7 +293,7 @@ impl Session {
             let is_alone = offset > 0 && self.memory == Memory::Stateful && self.sizes.rollback > 0;
             let mut runs = rows[offset..].chunk_by(|a, b| !is_alone || a.sequences == b.sequences);
             let end =
-                offset + first_pass(runs.next().unwrap_or_default(), self.memory, self.sizes.ubatch, self.sizes.kept);
+                offset + first_pass(runs.next().unwrap_or_default(), self.memory, self.sizes.ubatch, self.kept_limit());
             let pass = Pass { rows: &rows[offset..end], offset, phase };
             if let Err(error) = self.pass(pass, &places[offset..end], &mut tap) {
                 self.undo(&before)?;
@@ -342,7 +355,7 @@ impl Session {
         let given = rows.chunk_by(|a, b| b.continues_media(a)).next().unwrap_or_default();
         if given.len() != count || encoded.values().len() != count * width || self.memory == Memory::Bidirectional {
             Err(Error::Decode("media must be decoded whole, by the causal model that it was encoded for".into()))
-        } else if !encoded.is_causal() && first_pass(given, self.memory, ubatch, kept) < count {
+        } else if !encoded.is_causal() && first_pass(given, self.memory, ubatch, self.kept_limit()) < count {
             let name = if count > ubatch { "ubatch" } else { "kept" };
             Err(Error::setting(
                 name,
@@ -363,30 +376,40 @@ impl Session {
         }
         let mut active = tap.as_mut().map(|tap| Active::new(*tap, self.can_exit_early));
         let mut batch = Batch::new(pass.rows, places);
+        if self.sizes.slides {
+            self.context.slide();
+        }
+        let (is_narrow, start) =
+            (self.narrows_head && pass.rows.iter().any(|row| row.keep == Keep::State), self.logits.len());
+        let narrow = is_narrow.then_some((pass.rows, &mut self.logits));
         // SAFETY: `first_pass` cut the rows to the sizes, and `place` held positions to the limit.
-        let status = unsafe { self.context.pass(&mut batch, active.as_mut()) };
-        let (exited, failure) = active.map_or((false, None), |active| (active.exited, active.failure));
+        let had_room = unsafe { self.context.pass(&mut batch, narrow, active.as_mut()) };
+        let exited = active.is_some_and(|active| active.exited);
         for &sequence in pass.rows.iter().flat_map(|row| &row.sequences) {
             self.sequences[sequence].stale |= exited;
         }
-        match (status, failure) {
-            (0, None) => {}
-            (0, Some(error)) => return Err(error),
-            (1, _) => return Err(Error::CacheFull(self.cache())),
-            _ => return Err(Error::Decode(backend::failure())),
+        if !had_room? {
+            return Err(Error::CacheFull(self.cache()));
         }
         if let Some(tap) = tap {
             shielded(|| tap.end())?;
         }
         self.helper.iter_mut().try_for_each(|helper| helper.follow(&mut batch))?;
-        for (index, row) in pass.rows.iter().enumerate() {
+
+        let (size, mut end) = (self.model().vocab_size(), start);
+        for (index, row) in pass.rows.iter().enumerate().filter(|(_, row)| row.keep == Keep::Logits) {
             let trusted = self.memory != Memory::Bidirectional && !self.sequences[row.sequences[0]].stale;
-            if row.keep == Keep::Logits
-                && trusted
-                && let Some(logits) = self.context.logits(index)
-            {
-                self.logits.extend_from_slice(logits);
-                self.logit_rows.push(pass.offset + index);
+            match (is_narrow, trusted) {
+                (true, false) => drop(self.logits.drain(end..end + size)),
+                (true, true) => {
+                    end += size;
+                    self.logit_rows.push(pass.offset + index);
+                }
+                (false, true) if let Some(logits) = self.context.logits(index) => {
+                    self.logits.extend_from_slice(logits);
+                    self.logit_rows.push(pass.offset + index);
+                }
+                (false, _) => {}
             }
         }
         Ok(())

@@ -3,8 +3,10 @@
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
+use std::rc::Rc;
 
-use super::{Error, Graph, Node, Row, Tensor, shim, sys};
+use super::transfer::Transfers;
+use super::{Error, Graph, Node, Row, Tensor, backend, shim, sys};
 
 /// Any error that a tap reports.
 pub type TapError = Box<dyn std::error::Error + Send + Sync>;
@@ -76,8 +78,8 @@ pub trait Tap {
 pub(super) struct Active<'tap> {
     tap: &'tap mut dyn Tap,
     may_exit: bool,
-    /// The context that computes the pass, if there is one.
-    pub(super) context: Option<NonNull<sys::llama_context>>,
+    /// The context that computes the pass, if there is one, and its copies from a GPU.
+    pub(super) context: Option<(NonNull<sys::llama_context>, Rc<Transfers>)>,
     /// Whether the pass's first node is in the CPU's memory.
     began_on_host: Option<bool>,
     pub(super) exited: bool,
@@ -93,7 +95,7 @@ impl<'tap> Active<'tap> {
     /// from pass to pass. The one case with several that is known to be safe is a lookup on the CPU, and then a GPU.
     fn is_in_last_split(&self, node: Node<'_>) -> bool {
         // SAFETY: a getter on the context that is calling us.
-        match self.context.map_or(1, |context| unsafe { shim::tl_context_splits(context.as_ptr()) }) {
+        match self.context.as_ref().map_or(1, |(context, _)| unsafe { shim::tl_context_splits(context.as_ptr()) }) {
             2 => self.began_on_host == Some(true) && !node.is_on_host(),
             splits => splits == 1,
         }
@@ -104,19 +106,31 @@ impl<'tap> Active<'tap> {
             return !ask;
         }
         self.began_on_host.get_or_insert_with(|| node.is_on_host());
-        let answer = shielded(|| match ask {
-            true => Ok(self.tap.wants(node)),
-            false => {
-                let exits = self.tap.read(&Tensor(node))? == Flow::Exit && self.may_exit;
-                // Even if this pass has to go on, an earlier one may have left its upper layers stale.
-                self.exited |= exits;
-                Ok(!(exits && self.is_in_last_split(node)))
-            }
-        });
+        let answer = if ask { self.ask(node) } else { self.show(node) };
         answer.unwrap_or_else(|error| {
             self.failure = Some(error);
             !ask
         })
+    }
+
+    /// Returns whether the tap wants the node.
+    fn ask(&mut self, node: Node<'_>) -> Result<bool, Error> {
+        let is_wanted = shielded(|| Ok(self.tap.wants(node)))?;
+        if let Some((context, transfers)) = self.context.as_ref().filter(|_| is_wanted) {
+            // SAFETY: the context is the one that is calling us about this node.
+            unsafe { transfers.skip_wait(context.as_ptr(), node) }?;
+        }
+        Ok(is_wanted)
+    }
+
+    /// Returns whether the pass goes on.
+    fn show(&mut self, node: Node<'_>) -> Result<bool, Error> {
+        backend::check_log().map_err(Error::Decode)?;
+        let tensor = Tensor(node, self.context.as_ref().map(|(_, transfers)| &**transfers));
+        let exits = shielded(|| self.tap.read(&tensor))? == Flow::Exit && self.may_exit;
+        // Even if this pass has to go on, an earlier one may have left its upper layers stale.
+        self.exited |= exits;
+        Ok(!(exits && self.is_in_last_split(node)))
     }
 }
 
@@ -176,7 +190,7 @@ pub fn observe<T>(
     tap: &mut dyn Tap,
     compute: impl FnOnce(sys::ggml_backend_sched_eval_callback, *mut c_void) -> T,
 ) -> Result<T, Error> {
-    super::backend::enter();
+    backend::enter_with_gpus();
     let slot = Slot::empty();
     let mut active = Active::new(tap, true);
     let result = slot.lend(&mut active, || compute(Some(trampoline), slot.user_data()));

@@ -3,9 +3,10 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
+use super::transfer::{Later, Transfers};
 use super::{Error, Op, backend, shim, sys};
 
-const FLOAT: usize = size_of::<f32>();
+pub(super) const FLOAT: usize = size_of::<f32>();
 /// Each copy from a GPU waits about as long as it takes to move this many bytes.
 const GAP: usize = 256 << 10;
 
@@ -74,7 +75,7 @@ impl<'graph> Node<'graph> {
 }
 
 /// A tensor that has just been computed. Its buffer is reused once the tap returns.
-pub struct Tensor<'graph>(pub(super) Node<'graph>);
+pub struct Tensor<'graph>(pub(super) Node<'graph>, pub(super) Option<&'graph Transfers>);
 
 impl<'graph> Tensor<'graph> {
     /// Its description.
@@ -84,7 +85,7 @@ impl<'graph> Tensor<'graph> {
 
     /// An operand that is an input of the graph, and so is never offered itself.
     pub fn input(&self, operand: usize) -> Option<Self> {
-        self.0.source(operand).filter(|source| source.op() == Op::NONE).map(Self)
+        self.0.source(operand).filter(|source| source.op() == Op::NONE).map(|source| Self(source, self.1))
     }
 
     /// Views it as rows of `f32`. The first `inner` axes make a row, and the rest count rows:
@@ -101,7 +102,7 @@ impl<'graph> Tensor<'graph> {
         if (inner > 0 && shape[0] > 1 && strides[0] != FLOAT) || strides.iter().any(|stride| stride % FLOAT != 0) {
             return Err(node.error(format!("has strides {strides:?}, so a row's values are not adjacent")));
         }
-        let rows = Rows { node, inner };
+        let rows = Rows { node, inner, transfers: self.1 };
         if rows.count() > 0 && !self.is_backed() {
             return Err(node.error("does not lie within an allocated buffer".to_owned()));
         }
@@ -126,6 +127,7 @@ impl<'graph> Tensor<'graph> {
 pub struct Rows<'graph> {
     node: Node<'graph>,
     inner: usize,
+    transfers: Option<&'graph Transfers>,
 }
 
 impl Rows<'_> {
@@ -141,6 +143,33 @@ impl Rows<'_> {
 
     /// Appends the given rows to `out`. Those that are near each other come from a GPU in one copy.
     pub fn read(&self, rows: impl IntoIterator<Item = usize>, out: &mut Vec<f32>) -> Result<(), Error> {
+        self.read_now(&self.stretches(rows)?, out)
+    }
+
+    /// Like [`read`](Self::read), unless the GPU can go on computing while the rows are copied. Then `out`
+    /// stays as it is, and the result has the rows by the time that [`Tap::end`](super::Tap::end) is called.
+    pub(crate) fn read_or_queue(
+        &self,
+        rows: impl IntoIterator<Item = usize>,
+        out: &mut Vec<f32>,
+    ) -> Result<Option<Later>, Error> {
+        let stretches = self.stretches(rows)?;
+        // SAFETY: the stretches lie between elements of the tensor, which `Tensor::rows` found to lie in its buffer.
+        let queued = self.transfers.map(|it| unsafe { it.queue(self.node, series(&stretches, GAP)) }).transpose()?;
+        match queued.flatten() {
+            Some(later) => Ok(Some(later)),
+            None => self.read_now(&stretches, out).map(|()| None),
+        }
+    }
+
+    fn read_now(&self, stretches: &[Range<usize>], out: &mut Vec<f32>) -> Result<(), Error> {
+        self.transfers.map_or(Ok(()), Transfers::wait)?;
+        gather(stretches, if self.node.is_on_host() { 0 } else { GAP }, out, |bytes, out| self.fetch(bytes, out));
+        Ok(())
+    }
+
+    /// The bytes that hold these rows, in order.
+    fn stretches(&self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>, Error> {
         let (width, count) = (self.width(), self.count());
         let line = if self.inner == 0 { 1 } else { self.node.shape()[0] };
         let mut stretches: Vec<Range<usize>> = Vec::new();
@@ -156,8 +185,7 @@ impl Rows<'_> {
                 }
             }
         }
-        gather(&stretches, if self.node.is_on_host() { 0 } else { GAP }, out, |bytes, out| self.fetch(bytes, out));
-        Ok(())
+        Ok(stretches)
     }
 
     /// Overwrites adjacent rows from `first` on, before anything else is computed from them.
@@ -171,8 +199,9 @@ impl Rows<'_> {
         if values.is_empty() {
             return Ok(());
         }
+        self.transfers.map_or(Ok(()), Transfers::wait)?;
         // SAFETY: `Tensor::rows` found the tensor to lie in its buffer. It is contiguous, so the bytes
-        // are those of rows that it has, and the backend is idle while a tap reads.
+        // are those of rows that it has, and the backend is now idle.
         unsafe {
             if sys::ggml_backend_buffer_get_usage(self.node.buffer()) != sys::GGML_BACKEND_BUFFER_USAGE_COMPUTE
                 || !sys::ggml_is_contiguous(tensor)
@@ -210,7 +239,12 @@ impl Rows<'_> {
     }
 }
 
-/// Appends stretches of bytes to `out`, with one `fetch` for each series that ascends by gaps of at most `gap`.
+/// Divides stretches of bytes into series that ascend by gaps of at most `gap`. One copy can fetch a series.
+fn series(stretches: &[Range<usize>], gap: usize) -> impl Iterator<Item = &[Range<usize>]> + Clone {
+    stretches.chunk_by(move |a, b| a.start <= b.start && a.end <= b.end && b.start <= a.end + gap)
+}
+
+/// Appends stretches of bytes to `out`, with one `fetch` for each series.
 fn gather(
     stretches: &[Range<usize>],
     gap: usize,
@@ -218,7 +252,7 @@ fn gather(
     mut fetch: impl FnMut(Range<usize>, &mut Vec<f32>),
 ) {
     let mut span = Vec::new();
-    for series in stretches.chunk_by(|a, b| a.start <= b.start && a.end <= b.end && b.start <= a.end + gap) {
+    for series in series(stretches, gap) {
         let [first, .., last] = series else {
             fetch(series[0].clone(), out);
             continue;

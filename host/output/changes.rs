@@ -10,6 +10,7 @@ use super::Manifest;
 const FREE: &[&str] = &[
     "on_error",
     "output.dir",
+    "session.memory",
     "session.threads",
     "session.threads_batch",
     "model.source",

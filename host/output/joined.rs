@@ -168,8 +168,11 @@ fn add(sum: &mut Manifest, other: &Manifest) {
     sum.started = sum.started.clone().min(other.started.clone());
     sum.session = other.session.clone().or(sum.session.take());
     sum.fast_paths = sum.fast_paths.or(other.fast_paths);
-    if !sum.device.split("; ").any(|device| device == other.device) {
-        sum.device = format!("{}; {}", sum.device, other.device);
+    sum.memory = sum.memory.max(other.memory);
+    for (all, another) in [(&mut sum.device, &other.device), (&mut sum.cpu, &other.cpu)] {
+        if !another.is_empty() && !all.split("; ").any(|known| known == another) {
+            *all = if all.is_empty() { another.clone() } else { format!("{all}; {another}") };
+        }
     }
     sum.verified = match (sum.verified.take(), other.verified.clone()) {
         (Some(a), Some(b)) => {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::ShardInfo;
-use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, Usage};
+use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Usage};
 use crate::llama::{self, Model};
 
 /// What ran, and what each array is.
@@ -34,8 +34,14 @@ pub struct Manifest {
     pub versions: Versions,
     /// `CPU`, or the GPUs.
     pub device: String,
+    /// The variant of the CPU backend, such as `avx2`. Empty in a run that did not record it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub cpu: String,
     /// The settings of the last window's session.
     pub session: Option<EngineOptions>,
+    /// The memory of the largest session. Zero in a run that did not record it.
+    #[serde(default)]
+    pub memory: MemoryUse,
     /// The shortcuts that were taken.
     pub fast_paths: FastPaths,
     /// How much was done.

@@ -15,6 +15,8 @@ const PLACEHOLDER: &str = "{layer}";
 /// What captures are resolved against.
 pub struct Resolver<'a> {
     pub graph: &'a Graph,
+    /// The graph with the session's cache type and kernels, which must have every site too.
+    pub session_graph: &'a Graph,
     pub layers: usize,
     pub generates: bool,
     pub has_projector: bool,
@@ -104,7 +106,9 @@ impl Resolver<'_> {
                 })
             }
         };
-        layers.unwrap_or(vec![0]).into_iter().map(site).collect()
+        let key = if matches!(target, Target::Tensor(_)) { "tensor" } else { "point" };
+        let checked = |site: Site| at.key(key).check(site.check_in(self.session_graph)).map(|()| site);
+        layers.unwrap_or(vec![0]).into_iter().map(|layer| site(layer).and_then(checked)).collect()
     }
 
     pub fn layer_list(&self, layers: &Indices, at: &Cursor) -> Result<Vec<usize>, Problem> {

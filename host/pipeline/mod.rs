@@ -44,8 +44,9 @@ use crate::engine::{EngineOptions, OnError, Plan};
 use crate::llama::{self, Draft, Model};
 
 use crate::output::{CaptureInfo, Files};
-use crate::plugin::{Declaration, Time};
+use crate::plugin::Declaration;
 use crate::prompt::{ChatUse, DEFAULT_COLUMNS, Recipe};
+use crate::units::Time;
 
 /// A pipeline that is sound as far as can be told without its model.
 #[derive(Debug)]
@@ -233,12 +234,7 @@ impl Pipeline {
         if let Some(expected) = &spec.model.architecture {
             at.key("model").key("architecture").check(model.require_architecture(expected))?;
         }
-        let resolver = capture::Resolver {
-            graph: at.key("model").key("source").check(model.graph())?,
-            layers: model.layers(),
-            generates: spec.generate.is_some(),
-            has_projector: companions.projector.is_some(),
-        };
+        let graph = at.key("model").key("source").check(model.graph())?;
         let draft = spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());
         let draft =
             draft.map(|draft| draft::draft(draft, model, companions, &at.key("generate").key("draft"))).transpose()?;
@@ -246,6 +242,13 @@ impl Pipeline {
             llama::Error::Setting { name, .. } => at.key("session").key(name).problem(error),
             _ => at.key("session").problem(error),
         })?;
+        let resolver = capture::Resolver {
+            graph,
+            session_graph: at.key("session").check(model.graph_for(spec.session.arithmetic(model)))?,
+            layers: model.layers(),
+            generates: spec.generate.is_some(),
+            has_projector: companions.projector.is_some(),
+        };
 
         let mut plan =
             Plan { prompts: self.recipe.clone(), dtype: spec.output.dtype, on_error: spec.on_error, ..Plan::default() };

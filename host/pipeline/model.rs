@@ -18,9 +18,10 @@ pub struct ModelSpec {
     pub source: String,
     /// How a checkpoint is imported. Default: `f16`.
     pub weights: Option<Weights>,
-    /// The layers to put on a GPU. Default: `auto`.
+    /// The layers to put on a GPU. Default: `auto`, which is as many as fit.
     pub gpu_layers: Option<NumberOr>,
-    /// `cpu`, or the GPU or GPUs to use, such as `CUDA1`. `tapline inspect` lists them. Default: all.
+    /// `cpu`, or the GPU or GPUs to use, such as `CUDA1`. `tapline inspect` lists them. Default: one GPU if
+    /// the model fits on it, and else several.
     device: Option<Shape<String, Vec<String>, Never>>,
     /// Refuse a model of any other architecture.
     pub architecture: Option<String>,

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 pub use builtin::{BUILTINS, Builtin};
 use indexmap::IndexMap;
-pub use limits::{Bytes, Limits, Time};
+pub use limits::Limits;
 use serde::{Deserialize, Serialize};
 
 use self::component::Compiled;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Error, Forecast, Loaded, Run, Shelf};
-use crate::engine::{Engine, FastPaths};
+use crate::engine::{Engine, Estimate, WINDOW_PROMPTS};
 use crate::models::OnProgress;
 use crate::output::{self, RunFolder};
 use crate::pipeline::{Pipeline, Problem, Resolved, Survey};
@@ -38,8 +38,8 @@ pub struct Outlook {
     pub first: Forecast,
     /// The points of its sweep, of which all else describes the first. 0 without one.
     pub points: usize,
-    /// The shortcuts that apply.
-    pub fast_paths: FastPaths,
+    /// Its shortcuts and its session. None if no prompt of the sample fits the memory.
+    pub estimate: Option<Estimate>,
 }
 
 /// Loads a pipeline, its rows, its plugins and its model, and makes some of its prompts. Decodes nothing.
@@ -141,9 +141,17 @@ fn rehearse(
     {
         checked.warnings.push(pipeline.problem(&["capture"], error));
     }
-    let fast_paths =
-        Engine::drafting(&loaded.model, resolved.session.clone(), resolved.draft.clone())?.outlook(&resolved.plan)?;
+    let engine = Engine::drafting(&loaded.model, resolved.session.clone(), resolved.draft.clone())?;
+    let mut lengths = Vec::from_iter(forecast.sample.iter().chain(&first.sample).map(|(it, _)| it.tokens.len()));
+    if let Some(refusal) = lengths.iter().max().and_then(|&longest| engine.refusal(&resolved.plan, longest)) {
+        let list = if pipeline.skips_errors() { &mut checked.warnings } else { &mut checked.problems };
+        list.push(pipeline.problem(&["session", "memory"], format!("a prompt does not fit: {refusal}")));
+    }
+    // The sample stands for one window of the run, which is what a session is sized for.
+    lengths.extend(lengths.is_empty().then_some(1));
+    let window = Vec::from_iter(lengths.into_iter().cycle().take((forecast.prompts as usize).clamp(1, WINDOW_PROMPTS)));
+    let estimate = engine.estimate(&resolved.plan, &window)?;
     checked.outlook =
-        Some(Outlook { loaded, resolved, forecast, first, points: pipeline.sweep_values().len(), fast_paths });
+        Some(Outlook { loaded, resolved, forecast, first, points: pipeline.sweep_values().len(), estimate });
     Ok(())
 }

@@ -52,7 +52,8 @@ impl Error {
             Self::Output(error) => !matches!(error, output::Error::Write { .. }),
             Self::Models(error) => matches!(error, models::Error::Source(_) | models::Error::Unsupported { .. }),
             Self::Llama(error) => {
-                matches!(error, llama::Error::NoGpu { .. } | llama::Error::Lora { .. } | llama::Error::Projector { .. })
+                use llama::Error::{Lora, NoGpu, Projector, Setting};
+                matches!(error, NoGpu { .. } | Lora { .. } | Projector { .. } | Setting { name: "TAPLINE_CPU", .. })
             }
             Self::Pipeline(_) | Self::Replay(_) | Self::NoFolder | Self::Changed { .. } => true,
             _ => false,

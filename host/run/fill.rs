@@ -23,6 +23,8 @@ impl Run<'_> {
         mut watch: impl FnMut(Progress),
     ) -> Result<(Manifest, Option<Error>), Error> {
         let mut engine = Engine::drafting(&loaded.model, resolved.session.clone(), resolved.draft.clone())?;
+        // Under the cap that the run began with, every window gets the sizes that it has in an unbroken run.
+        keeper.start.manifest.session.iter().flat_map(|it| it.memory).for_each(|cap| engine.prefer_cap(cap.0));
         let shard = keeper.start.manifest.shard.clone();
         let Opened { mut parts, has_generated } =
             self.plugins.open(self.pipeline, resolved, &loaded.info, shard.is_none().then(|| folder.path()))?;

@@ -123,6 +123,7 @@ impl<'a> Keeper<'a> {
         let (mut manifest, totals, stats) = (self.start.manifest.clone(), job.totals(), engine.stats());
         manifest.captures.values_mut().zip(&totals.frames).for_each(|(capture, &frames)| capture.shape[0] = frames);
         manifest.session = stats.session.clone().or(manifest.session);
+        manifest.memory = manifest.memory.max(stats.memory);
         manifest.fast_paths = manifest.fast_paths.or(stats.fast_paths);
         let Manifest { counts, timings, .. } = &mut manifest;
         (counts.prompts, counts.failed, counts.usage, counts.draft) =

@@ -130,6 +130,9 @@ impl<'a> Run<'a> {
             return Err(self.pipeline.problem(&["sweep"], "a sweep is run by `run::Sweep`").into());
         }
         let mut resolved = self.pipeline.resolve(&loaded.model, &loaded.companions)?;
+        if self.verify > 0 {
+            verify::check_sites(self.pipeline, &resolved, &loaded.model)?;
+        }
         // Encoding media only to count its rows would take too long.
         let rows = if resolved.plan.prompts.media.projector.is_some() { &[] } else { &self.survey.sample[..] };
         let mut forecast = Forecast::new(&resolved, &loaded.model, &self.survey, rows, Parts::default())?;
@@ -222,7 +225,9 @@ impl<'a> Run<'a> {
             plugins: self.plugins.info(),
             versions: Versions::default(),
             device: loaded.model.device(),
+            cpu: crate::llama::cpu_variant(),
             session: None,
+            memory: Default::default(),
             fast_paths: Default::default(),
             counts: Default::default(),
             timings: Timings {

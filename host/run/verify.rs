@@ -8,9 +8,9 @@ use crate::engine::{
     Collector, Dtype, Engine, EngineOptions, Fault, Frame, FramePhase, Generation, Job, OnError, Outcome, Parts, Plan,
     Sink,
 };
-use crate::llama::Stage;
+use crate::llama::{CacheType, Kernels, Model, Precision, Stage};
 use crate::output::Verified;
-use crate::pipeline::Resolved;
+use crate::pipeline::{Pipeline, Resolved};
 use crate::prompt::{Prompt, Record};
 
 /// The likeliest tokens among which a near-tie is looked for.
@@ -80,10 +80,34 @@ impl Sink for Sample {
     }
 }
 
+/// The plain path with llama.cpp's own kernels, an `f32` cache and no flash attention. It shares as little with the run
+/// as can be.
+fn reference_session(resolved: &Resolved) -> EngineOptions {
+    EngineOptions {
+        fast: Some(false),
+        batch: None,
+        precision: Some(Precision::Exact),
+        cache_type: Some(CacheType::F32),
+        kernels: Some(Kernels::Stock),
+        ..resolved.session.clone()
+    }
+}
+
+/// Fails before the run if it captures a tensor that the plain path will not have.
+pub fn check_sites(pipeline: &Pipeline, resolved: &Resolved, model: &Model) -> Result<(), Error> {
+    let graph = model.graph_for(reference_session(resolved).arithmetic(model))?;
+    for capture in &resolved.plan.captures {
+        if let Some(site) = capture.sites.iter().find(|site| site.check_in(graph).is_err()) {
+            let message = format!("--verify runs without flash attention, and then there is no {}", site.label);
+            return Err(pipeline.problem(&["capture", &capture.name], message).into());
+        }
+    }
+    Ok(())
+}
+
 /// `parts` are fresh instances of the run's selectors and stop conditions.
 pub fn verify(resolved: &Resolved, loaded: &Loaded, parts: Parts, found: Vec<Seen>) -> Result<Verified, Error> {
-    let mut engine =
-        Engine::new(&loaded.model, EngineOptions { fast: Some(false), batch: None, ..resolved.session.clone() })?;
+    let mut engine = Engine::new(&loaded.model, reference_session(resolved))?;
     let mut plan = Plan { on_error: OnError::Skip, dtype: Dtype::F32, ..Plan::clone(&resolved.plan) };
     plan.generate.iter_mut().for_each(|generation| Arc::make_mut(generation).logprobs = Some(RIVALS));
     let (collector, again) = Collector::new();

@@ -100,7 +100,7 @@ impl Server {
             queue: Arc::new(Semaphore::new(settings.queue)),
             readers: Semaphore::new(settings.queue),
             shelf: Shelf::default(),
-            pools: Pools::new(settings.workers, metrics.decoding.clone()),
+            pools: Pools::new(settings.workers, settings.idle.0, metrics.decoding.clone()),
             metrics,
             settings,
             token,

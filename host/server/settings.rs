@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::pipeline::Sources;
-use crate::plugin::{Bytes, Time};
 use crate::run::Watcher;
+use crate::units::{Bytes, Time};
 
 pub const FILE: &str = "tapline.toml";
 
@@ -20,6 +20,7 @@ pub struct Settings {
     pub workers: usize,
     pub queue: usize,
     pub drain: Time,
+    pub idle: Time,
     pub events: bool,
     pub poll: Time,
     pub limits: Limits,
@@ -47,6 +48,7 @@ impl Default for Settings {
             workers: 1,
             queue: 64,
             drain: Time(Duration::from_secs(60)),
+            idle: Time(Duration::from_secs(300)),
             events: true,
             poll: Time(Watcher::POLL),
             limits: Limits::default(),
@@ -103,6 +105,7 @@ impl Settings {
             ("workers", self.workers != running.workers),
             ("queue", self.queue != running.queue),
             ("drain", self.drain != running.drain),
+            ("idle", self.idle != running.idle),
             ("events", self.events != running.events),
             ("poll", self.poll != running.poll),
         ];

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem::{Discriminant, discriminant};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
@@ -51,6 +52,7 @@ type Key = (usize, EngineOptions, Option<(Discriminant<Drafter>, Option<usize>, 
 pub struct Pools {
     pools: Mutex<HashMap<Key, Weak<Pool>>>,
     workers: usize,
+    idle: Duration,
     cores: Arc<Cores>,
     metrics: Decoding,
 }
@@ -78,11 +80,12 @@ pub struct Seat {
 }
 
 impl Pools {
-    pub fn new(workers: usize, metrics: Decoding) -> Self {
+    pub fn new(workers: usize, idle: Duration, metrics: Decoding) -> Self {
         let count = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             pools: Mutex::default(),
             workers,
+            idle,
             cores: Arc::new(Cores { count, free: Semaphore::new(count) }),
             metrics,
         }
@@ -95,7 +98,7 @@ impl Pools {
         draft: &Option<Draft>,
     ) -> Result<Arc<Pool>, llama::Error> {
         let mut options = options.clone();
-        options.threads.get_or_insert((self.cores.count / self.workers).clamp(1, 16));
+        options.threads.get_or_insert((llama::default_threads() / self.workers).max(1));
         if matches!(model.graph()?.memory(), Memory::Plain | Memory::Sliding) {
             options.sequences.get_or_insert(SEQUENCES);
         }
@@ -110,9 +113,17 @@ impl Pools {
         let mut pool = Pool { workers: Vec::new(), context: options.context(model) };
         for _ in 0..self.workers {
             let (commands, inbox) = mpsc::channel();
+            let mut engine = Engine::drafting(model, options.clone(), draft.clone())?;
+            if options.memory.is_none() {
+                engine.prefer_cap(engine.cap() / self.workers as u64);
+            }
+            let threads = options.threads.max(options.threads_batch).unwrap_or(1).min(self.cores.count);
+            let models = [Some(model), draft.as_ref().and_then(Draft::helper)];
             let worker = Worker {
-                engine: Engine::drafting(model, options.clone(), draft.clone())?,
-                threads: options.threads.max(options.threads_batch).unwrap_or(1).min(self.cores.count) as u32,
+                engine,
+                cores: if models.into_iter().flatten().all(Model::is_offloaded) { 0 } else { threads as u32 },
+                idle: self.idle,
+                last_needed: None,
                 lines: BTreeMap::new(),
                 sequences: 0,
                 metrics: self.metrics.clone(),
@@ -172,7 +183,11 @@ impl Drop for Seat {
 
 struct Worker {
     engine: Engine,
-    threads: u32,
+    /// The cores that a step takes. None do when a GPU has every layer, so such workers never wait for each other.
+    cores: u32,
+    /// How long it keeps a session that no job has needed, and when one last did.
+    idle: Duration,
+    last_needed: Option<Instant>,
     lines: BTreeMap<u64, Line>,
     /// This worker's share of the metric.
     sequences: i64,
@@ -188,11 +203,11 @@ impl Worker {
             let sequences = self.engine.tasks() as i64;
             self.metrics.sequences.inc_by(sequences - std::mem::replace(&mut self.sequences, sequences));
 
-            let command = if has_work { inbox.try_recv().ok() } else { Some(inbox.recv().unwrap_or(Command::Stop)) };
+            let command = if has_work { inbox.try_recv().ok() } else { Some(self.wait(inbox)) };
             let turn = || match command {
                 Some(command) => self.obey(command),
                 None => {
-                    let _cores = waiter.block_on(cores.free.acquire_many(self.threads));
+                    let _cores = waiter.block_on(cores.free.acquire_many(self.cores));
                     self.step().map(|()| true)
                 }
             };
@@ -203,6 +218,23 @@ impl Worker {
                 Err(_) => self.fail("the worker panicked"),
             }
         }
+    }
+
+    /// Waits for a command. Meanwhile it frees a session that has been idle, or far too large, for long enough.
+    fn wait(&mut self, inbox: &Receiver<Command>) -> Command {
+        if let Some(last_needed) = self.last_needed.filter(|_| self.engine.is_idle()) {
+            match inbox.recv_timeout(self.idle.saturating_sub(last_needed.elapsed())) {
+                Ok(command) => return command,
+                Err(RecvTimeoutError::Disconnected) => return Command::Stop,
+                Err(RecvTimeoutError::Timeout) => {
+                    self.engine.clear();
+                    self.last_needed = None;
+                    llama::trim_heap();
+                    tracing::debug!("freed an idle session");
+                }
+            }
+        }
+        inbox.recv().unwrap_or(Command::Stop)
     }
 
     /// Returns whether to go on.
@@ -226,6 +258,9 @@ impl Worker {
     fn step(&mut self) -> Result<(), llama::Error> {
         let (before, mut by_job) = (self.engine.stats().tokens, BTreeMap::<_, Vec<_>>::new());
         self.engine.step()?.into_iter().for_each(|event| by_job.entry(event.task.job).or_default().push(event));
+        if self.last_needed.is_none() || self.engine.needs_its_session() {
+            self.last_needed = Some(Instant::now());
+        }
         self.metrics.steps.inc();
         self.metrics.shared_steps.inc_by(u64::from(by_job.len() > 1));
         self.metrics.tokens.inc_by(self.engine.stats().tokens - before);

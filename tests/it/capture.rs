@@ -46,8 +46,8 @@ fn small_passes_deep_into_a_long_prompt_are_as_exact_as_large_ones() {
     let run = |session| work.run(&yaml, &["model.weights=f32", "model.gpu_layers=0", &items, session]).array("x");
     let (large, small) = (run("session.ubatch=512"), run("session.ubatch=24"));
     assert!(row_errors(small.view(), large.view()).iter().all(|&error| error < 1e-4));
-    // The control: what an f16 cache does to the same rows.
-    let half = run("session={ubatch: 24, cache_type: f16}");
+    // The control: what llama.cpp's attention with an f16 cache does to the same rows.
+    let half = run("session={ubatch: 24, cache_type: f16, kernels: stock}");
     assert!(row_errors(half.view(), large.view()).iter().any(|&error| error > 1e-3));
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use regex::Regex;
 use serde_json::Value as Json;
 
 use crate::support::*;
@@ -10,6 +11,8 @@ fn check(work: &Work, yaml: &str) -> String {
     work.write("p.yaml", yaml.trim_start());
     let Exit { status, stdout, stderr } = work.tapline(&["check", "p.yaml"]);
     assert!(!work.path("runs").exists());
+    // The amounts on this line depend on the machine.
+    let stdout = Regex::new(r"[\d.]+ .iB( planned.* cap of )[\d.]+ .iB").unwrap().replace(&stdout, "[bytes]$1[bytes]");
     format!("{stderr}{stdout}exit status {status}\n")
 }
 

@@ -7,7 +7,6 @@ use crate::support::*;
 
 const PIPELINE: &str = "model: {source: tiny.gguf, device: cpu}\ncapture: {x: {layers: all, tokens: prompt}}";
 
-/// The f16 cache is the way to ggml's own kernel.
 #[test]
 fn attention_equals_ggmls_on_each_family_however_threads_share_it() {
     let prompts = id_prompts(&[3, 40, 41, 90].map(|length| [ids(1, length), ids(length, 2)].concat()));
@@ -16,14 +15,14 @@ fn attention_equals_ggmls_on_each_family_however_threads_share_it() {
     for architecture in ["llama", "qwen3", "gemma2", "gemma3", "gemma4", "qwen35", "refact"] {
         Tiny::new(architecture).set("gemma2.attn_logit_softcapping", Value::F32(0.5)).write(&work.path("tiny.gguf"));
         let run = |session: &str| work.run(PIPELINE, &[&prompts, &format!("session={{{session}}}")]).array("x");
-        let expected = run("cache_type: f16");
-        for session in ["threads: 1", "threads: 2, ubatch: 5"] {
+        let expected = run("kernels: stock");
+        for session in ["threads: 1", "threads: 2, ubatch: 5", "cache_type: f16"] {
             assert_equal(run(session).view(), expected.view());
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod products {
     use ndarray::s;
     use tapline::llama::gguf::Storage;

@@ -1,11 +1,14 @@
 //! The one integration test binary, so that llama.cpp is linked once.
 
 mod analysis;
+#[cfg(all(target_os = "linux", not(any(feature = "cuda", feature = "vulkan"))))]
+mod backends;
 mod bare_graph;
 mod capture;
 mod chat;
 mod check;
 mod compatibility;
+mod cpu_variants;
 mod devices;
 mod docs;
 mod drafts;
@@ -21,8 +24,10 @@ mod kernels;
 mod library;
 #[cfg(feature = "media")]
 mod media;
+mod memory;
 mod mistakes;
 mod plugins;
+mod precision;
 mod prompt_files;
 mod reference;
 mod report;

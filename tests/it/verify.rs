@@ -36,9 +36,9 @@ generate: {max_tokens: 5, sampler: [{temperature: 1}], seed: 1, draft: {kind: ng
 
 #[test]
 fn a_run_that_is_off_fails_and_says_where() {
-    // With an f16 cache, the CPU's short passes sum attention in f16, and the plain path's passes are long.
+    // With an f16 cache, ggml's short passes sum attention in f16. The plain path has an f32 cache.
     let prompts = json!({"items": [{"token_ids": ids(1, 1000)}]});
-    let session = json!({"cache_type": "f16", "batch": 16, "ubatch": 512});
+    let session = json!({"cache_type": "f16", "kernels": "stock", "batch": 16, "ubatch": 512});
     let yaml = json!({"model": {"source": GPT2, "weights": "f32"}, "session": session, "prompts": prompts, "capture": {"x": {"layers": 9, "tokens": "prompt"}}});
     let work = Work::new();
     let exit = verify(&work, &yaml.to_string(), &["model.gpu_layers=0"]);

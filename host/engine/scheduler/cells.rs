@@ -15,7 +15,16 @@ impl Cells {
     }
 
     pub fn free(&self) -> usize {
-        self.capacity - (self.holders.len() - self.unused.len())
+        self.capacity - self.used()
+    }
+
+    pub fn used(&self) -> usize {
+        self.holders.len() - self.unused.len()
+    }
+
+    /// The new capacity must hold the cells that are in use.
+    pub fn resize(&mut self, capacity: usize) {
+        self.capacity = capacity;
     }
 
     /// A cell that nobody holds yet. One must be free.

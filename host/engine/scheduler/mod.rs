@@ -17,6 +17,7 @@
 
 mod admit;
 mod cells;
+mod resize;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -146,15 +147,6 @@ impl Scheduler {
         }
     }
 
-    /// Moves to a new, empty cache. What was cached is recomputed, but not reported again.
-    pub fn restart(&mut self, limits: Limits) {
-        while !self.residents.is_empty() {
-            self.evict(self.residents.len() - 1);
-        }
-        let (waiting, parked) = (std::mem::take(&mut self.waiting), std::mem::take(&mut self.parked));
-        *self = Self { waiting, parked, paused: std::mem::take(&mut self.paused), ..Self::new(limits) };
-    }
-
     /// Pauses just these jobs.
     pub fn pause(&mut self, jobs: BTreeSet<u64>) {
         self.paused = jobs;
@@ -213,7 +205,7 @@ impl Scheduler {
             self.feed(self.residents.len() - 1, &mut building);
         }
         let mut step = Some(building.step).filter(|step| !step.rows.is_empty())?;
-        step.edits = std::mem::take(&mut self.edits);
+        step.edits = self.take_edits();
         if !self.limits.share {
             order_by_slot(&mut step);
         }

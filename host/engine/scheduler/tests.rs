@@ -84,13 +84,18 @@ impl Case {
 }
 
 /// Runs the cases to their end, and returns the number of rows decoded.
-fn check(limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: &[BTreeSet<u64>]) -> usize {
+fn check(mut limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: &[BTreeSet<u64>]) -> usize {
     let (mut scheduler, mut simulation) = (Scheduler::new(limits), Simulation::default());
     let mut live: HashMap<_, _> =
         cases.iter().map(|case| (case.sequence.id, (case.clone(), case.all_tokens()))).collect();
     for time in 0..100_000 {
         scheduler.submit(cases.iter().filter(|case| case.arrival == time).map(|case| case.sequence.clone()).collect());
-        if restart_at == Some(time) {
+        if restart_at == Some(time) && time % 2 == 1 {
+            // The simulated cache has no size of its own, so it stands for the copy.
+            limits = Limits { slots: limits.slots + time / 4, cells: limits.cells + time, ..limits };
+            assert!(scheduler.fits(limits));
+            scheduler.resize(limits);
+        } else if restart_at == Some(time) {
             scheduler.restart(limits);
             simulation = Simulation { rows: simulation.rows, ..Simulation::default() };
         }

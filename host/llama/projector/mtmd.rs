@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Part, ProjectorOptions};
-use crate::llama::options::default_threads;
-use crate::llama::{Encoded, Gpu, Model, Signal, backend, device, shim, sys};
+use crate::llama::arithmetic::prepare_node;
+use crate::llama::{Encoded, Gpu, Kernels, Model, Precision, Signal, backend, default_threads, device, shim, sys};
 
 pub struct Raw {
     context: NonNull<sys::mtmd_context>,
@@ -99,6 +99,7 @@ impl Chunks {
                 if !shim::tl_projector_encode(projector.context.as_ptr(), chunk) {
                     return Err(backend::failure());
                 }
+                backend::check_log()?;
                 let length = count * sys::llama_model_n_embd_inp(projector.model.as_raw()) as usize;
                 let values = std::slice::from_raw_parts(sys::mtmd_get_output_embd(projector.context.as_ptr()), length);
                 if !values.iter().all(|value| value.is_finite()) {
@@ -154,10 +155,7 @@ impl Drop for Chunks {
 unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, _: *mut std::ffi::c_void) -> bool {
     if ask {
         // SAFETY: while ggml asks about a node, it computes nothing.
-        unsafe {
-            device::sum_in_f32(node);
-            shim::tl_choose_kernel(node);
-        }
+        unsafe { prepare_node(node, Precision::Exact, Kernels::Tapline) };
     }
     !ask
 }

@@ -1,30 +1,28 @@
 cmake_minimum_required(VERSION 3.14)
-project(tapline_shim CXX)
+project(tapline_shim C CXX)
 
-add_library(tapline_shim STATIC shim.cpp adapter.cpp draft.cpp kernel.cpp attention.cpp product.cpp)
-set_property(SOURCE attention.cpp product.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    # As much as llama.cpp was built for.
-    set_property(SOURCE attention.cpp product.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c)
-    if(GGML_NATIVE)
-        set_property(SOURCE product.cpp APPEND PROPERTY COMPILE_OPTIONS -march=native)
-    elseif(GGML_AVX512)
-        set_property(SOURCE product.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx512f -mavx512dq)
-    endif()
-endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(GGML_SOURCE ${LLAMA_SOURCE}/ggml)
+include_directories(SYSTEM ${LLAMA_SOURCE}/include ${GGML_SOURCE}/include ${GGML_SOURCE}/src)
+
+add_library(tapline_shim STATIC shim.cpp adapter.cpp backend.cpp draft.cpp head.cpp kernel.cpp memory.cpp transfer.cpp)
 if(TL_MEDIA)
     target_sources(tapline_shim PRIVATE media.cpp)
     target_compile_definitions(tapline_shim PRIVATE TL_MEDIA)
 endif()
-target_compile_features(tapline_shim PRIVATE cxx_std_17)
+# It decodes with private members of llama_context.
+set_property(SOURCE head.cpp PROPERTY COMPILE_OPTIONS -fno-access-control)
 target_compile_options(tapline_shim PRIVATE -Wall -Wextra)
-set_target_properties(tapline_shim PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(tapline_shim SYSTEM PRIVATE
-    ${LLAMA_SOURCE}/include
-    ${LLAMA_SOURCE}/ggml/include
-    ${LLAMA_SOURCE}/ggml/src
     ${LLAMA_SOURCE}/src
     ${LLAMA_SOURCE}/common
     ${LLAMA_SOURCE}/vendor
     ${LLAMA_SOURCE}/tools/mtmd)
-install(TARGETS tapline_shim ARCHIVE DESTINATION lib)
+
+include(gpu/interface.cmake)
+target_compile_definitions(tapline_shim PRIVATE TL_INTERFACE="${TL_INTERFACE}")
+
+add_subdirectory(cpu)
+install(TARGETS tapline_shim tapline_cpu ARCHIVE DESTINATION lib)

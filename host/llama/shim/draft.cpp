@@ -6,7 +6,6 @@
 #include "speculative.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 struct tl_drafter {
     common_speculative_ptr speculative;
@@ -20,16 +19,6 @@ struct tl_drafter {
     // The target may pad its vocabulary further than the helper does.
     llama_token known(llama_token token) const { return token < vocab ? token : 0; }
 };
-
-namespace {
-
-void require(bool holds, const char * problem) {
-    if (!holds) {
-        throw std::runtime_error(problem);
-    }
-}
-
-} // namespace
 
 bool tl_draft_fits(const llama_model * target, const llama_model * helper, bool mtp) {
     return guarded(false, [&] {

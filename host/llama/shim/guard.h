@@ -1,11 +1,17 @@
 // Keeps exceptions, and where possible failed asserts, from reaching Rust.
 #pragma once
 
-#include <exception>
+#include <stdexcept>
 #include <string>
 
 inline thread_local std::string last_error;
 inline thread_local bool asserts_throw = false;
+
+inline void require(bool holds, const char * problem) {
+    if (!holds) {
+        throw std::runtime_error(problem);
+    }
+}
 
 template <typename Result, typename Call>
 Result caught(Result failure, Call call) noexcept {

@@ -58,8 +58,8 @@ void tl_choose_kernel(ggml_tensor * node) {
         std::memset(node->op_params, 0, sizeof(node->op_params));
         std::memcpy(node->op_params, was.params, sizeof(was.params));
     }
-    const ggml_custom_op_t compute = node->op == GGML_OP_FLASH_ATTN_EXT ? kernel::for_attention(node)
-                                     : node->op == GGML_OP_MUL_MAT      ? kernel::for_product(node)
+    const ggml_custom_op_t compute = node->op == GGML_OP_FLASH_ATTN_EXT ? tl_attention_kernel(node)
+                                     : node->op == GGML_OP_MUL_MAT      ? tl_product_kernel(node)
                                                                         : nullptr;
     if (compute != nullptr) {
         Taken now = {{compute, GGML_N_TASKS_MAX, &mark}, 0, node->op, {}};

@@ -3,11 +3,12 @@
 
 #include "ggml.h"
 
-namespace kernel {
-
 // Each gives its kernel, or null if it cannot compute the node or ggml is as good at it. The node is still ggml's.
-ggml_custom_op_t for_attention(const ggml_tensor * node);
-ggml_custom_op_t for_product(const ggml_tensor * node);
+// Each variant of the CPU backend has its own two.
+extern "C" ggml_custom_op_t tl_attention_kernel(const ggml_tensor * node);
+extern "C" ggml_custom_op_t tl_product_kernel(const ggml_tensor * node);
+
+namespace kernel {
 
 // Whether the CPU holds the tensor, as it is laid out in a model's file.
 bool is_on_host(const ggml_tensor * tensor);

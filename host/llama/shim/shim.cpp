@@ -7,9 +7,7 @@
 #include "llama-grammar.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache.h"
-#include "log.h"
 
-#include <cstdio>
 #include <cstring>
 #include <ctime>
 #include <stdexcept>
@@ -18,16 +16,6 @@
 #include <vector>
 
 namespace {
-
-// ggml aborts the process when this returns, so throwing is the only way to survive an assert.
-void on_abort(const char * message) {
-    if (asserts_throw) {
-        const std::string text = message;
-        const size_t slash = text.rfind('/', text.find(": "));
-        throw std::runtime_error(text.substr(slash == std::string::npos ? 0 : slash + 1));
-    }
-    std::fprintf(stderr, "%s\n", message);
-}
 
 // Finds left recursion, which llama.cpp misses behind a rule that is empty only by way of another,
 // and then follows until memory runs out. It also follows every way to begin a rule, one by one.
@@ -109,13 +97,6 @@ void check_grammar(const llama_vocab * vocab, const char * gbnf) {
 }
 
 } // namespace
-
-void tl_init(void) {
-    ggml_set_abort_callback(on_abort);
-    // The helpers in common/ have a log of their own, which writes straight to stderr.
-    common_log_set_verbosity_thold(-1);
-    llama_backend_init();
-}
 
 const char * tl_take_error(void) {
     thread_local std::string taken;

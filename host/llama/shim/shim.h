@@ -21,11 +21,47 @@ enum tl_memory {
     TL_MEMORY_OTHER,
 };
 
+enum tl_load {
+    TL_LOAD_DONE,
+    TL_LOAD_NO_DEVICE,
+    // The library was built for another version.
+    TL_LOAD_FOREIGN,
+    TL_LOAD_FAILED,
+};
+
+// A context's buffers on all devices, in bytes. `window` is the part of `cache` that could shrink to a sliding window.
+struct tl_buffers {
+    size_t cache;
+    size_t window;
+    size_t compute;
+};
+
 // Call once, before anything else.
 void tl_init(void);
 
+// Adds the GPU backend in a library. The library stays loaded.
+enum tl_load tl_backend_load(const char * path, ggml_log_callback on_log);
+
+// The variant of the CPU backend that is in use.
+const char * tl_cpu_variant(void);
+// The variants that this CPU can run, best first. Null past the last.
+const char * tl_cpu_runnable_variant(size_t index);
+
+// On macOS, the number of performance cores.
+int32_t tl_performance_cores(void);
+
+// Returns freed memory to the system, where the allocator would keep it.
+void tl_trim_heap(void);
+
 // This thread's last exception, or "". Valid until the thread's next call of this function.
 const char * tl_take_error(void);
+
+// Calls `take` for each tensor of a GGUF and of its further parts, without reading the weights.
+bool tl_list_weights(const char * path, void * user,
+                     void (*take)(void * user, const char * name, size_t bytes, bool is_quantised));
+
+// The bytes of weights on a GPU or, if that is null, on the host.
+size_t tl_model_bytes(const struct llama_model * model, ggml_backend_dev_t gpu);
 
 struct llama_model * tl_model_load(const char * path, struct llama_model_params params);
 
@@ -51,6 +87,25 @@ enum tl_memory tl_context_memory(const struct llama_context * context);
 
 // The number of backend splits in the graph that was last scheduled.
 int32_t tl_context_splits(const struct llama_context * context);
+
+struct tl_buffers tl_context_buffers(const struct llama_context * context);
+
+// Frees the cells that sliding-window layers will not look at again. llama.cpp never reuses one that sequences share.
+void tl_context_slide(struct llama_context * context);
+
+// Every sequence's cache, to a file and back into a context that is large enough.
+bool tl_context_save(struct llama_context * context, const char * path);
+bool tl_context_restore(struct llama_context * context, const char * path);
+
+// Call it when the evaluation callback wants a node. If it returns a backend, ggml will show the node without waiting
+// for that backend. Call tl_restore_wait after the pass, in case ggml never got that far.
+ggml_backend_t tl_skip_wait(const struct llama_context * context, struct ggml_tensor * node);
+void tl_restore_wait(void);
+
+// Like tl_decode for a causal model and one micro-batch. Of the rows that the batch flags, only those with these
+// `count` numbers get logits, which are written to `logits`.
+int32_t tl_decode_narrow(struct llama_context * context, struct llama_batch batch, const int32_t * rows, size_t count,
+                         float * logits);
 
 // Runs the encoder of a model that has one, and the decoder otherwise.
 int32_t tl_decode(struct llama_context * context, struct llama_batch batch);

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use wasmtime_wasi::cli::{IsTerminal, StdoutStream};
 use wasmtime_wasi::p2::{OutputStream, Pollable, StreamError, StreamResult};
 
-use crate::plugin::Bytes;
 use crate::plugin::bindings::host::Level;
+use crate::units::Bytes;
 
 /// The longest text that is shown of anything a guest says.
 const MAX_TEXT: usize = 4096;

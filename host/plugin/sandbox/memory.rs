@@ -2,7 +2,7 @@
 
 use wasmtime::ResourceLimiter;
 
-use crate::plugin::Bytes;
+use crate::units::Bytes;
 
 pub struct Memory {
     limit: Bytes,

@@ -16,7 +16,7 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{DynOutputStream, FsError, FsResult, OutputStream, Pollable, StreamError, StreamResult};
 
 use super::{State, is_plain_name};
-use crate::plugin::Bytes;
+use crate::units::Bytes;
 
 /// As `wasmtime-wasi` defines it. The sandbox's tests fail if this falls behind.
 const INTERFACE: &str = "wasi:filesystem/types@0.2.12";

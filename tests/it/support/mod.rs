@@ -1,6 +1,8 @@
 //! Drives the real command in a folder of its own, and reads what it wrote.
 
 pub mod host;
+#[cfg(all(target_os = "linux", not(any(feature = "cuda", feature = "vulkan"))))]
+pub mod mock_gpu;
 pub mod tiny;
 
 use std::fs;
@@ -48,6 +50,8 @@ pub fn load(source: &str, weights: Weights) -> Model {
 pub struct Work {
     dir: Arc<TempDir>,
     env: Vec<(String, String)>,
+    /// The words that start tapline.
+    program: Vec<String>,
 }
 
 /// How a command ended.
@@ -60,7 +64,12 @@ pub struct Exit {
 
 impl Work {
     pub fn new() -> Self {
-        Self { dir: Arc::new(TempDir::new().unwrap()), env: Vec::new() }
+        // `make test-aarch64` names an emulator and another build.
+        let program = match std::env::var("TAPLINE_TEST_PROGRAM") {
+            Ok(words) => words.split(' ').map(String::from).collect(),
+            Err(_) => vec![env!("CARGO_BIN_EXE_tapline").into()],
+        };
+        Self { dir: Arc::new(TempDir::new().unwrap()), env: Vec::new(), program }
     }
 
     /// With `tiny.gguf`, a random Llama whose tokens are bytes.
@@ -89,6 +98,11 @@ impl Work {
         self.env.push((variable.into(), value.into()));
     }
 
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    pub fn run_with(&mut self, program: &[&str]) {
+        self.program = program.iter().map(|word| word.to_string()).collect();
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
@@ -101,7 +115,8 @@ impl Work {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tapline"));
+        let mut command = Command::new(&self.program[0]);
+        command.args(&self.program[1..]);
         command.args(arguments).current_dir(self.dir.path()).env_remove("TAPLINE_LOG").envs(self.env.iter().cloned());
         command
     }

@@ -7,6 +7,12 @@
 
 #include "ggml-impl.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#elif defined(__F16C__)
+#include <immintrin.h>
+#endif
+
 #include <algorithm>
 #include <vector>
 
@@ -17,6 +23,29 @@ namespace {
 
 constexpr int LANES = 8;
 using Lanes = float __attribute__((vector_size(LANES * sizeof(float))));
+
+// As many values of an f16 cache.
+struct Halves {
+    ggml_fp16_t values[LANES];
+};
+
+Lanes widen(const Lanes & lanes) {
+    return lanes;
+}
+
+Lanes widen(const Halves & halves) {
+#ifdef __F16C__
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(&halves)));
+#elif defined(__aarch64__)
+    const float16x8_t all = vreinterpretq_f16_u16(vld1q_u16(halves.values));
+    const float32x4_t low = vcvt_f32_f16(vget_low_f16(all)), high = vcvt_high_f32_f16(all);
+    return Lanes{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+#else
+    Lanes lanes;
+    ggml_fp16_to_fp32_row(halves.values, reinterpret_cast<float *>(&lanes), LANES);
+    return lanes;
+#endif
+}
 
 constexpr ggml_fp16_t HIDDEN = 0xFC00; // Minus infinity.
 constexpr int MOST_HEADS = 4;
@@ -45,7 +74,7 @@ void list_cells(const ggml_tensor * mask, int64_t token, int64_t count, std::vec
 }
 
 // What HEADS adjacent heads of one token, which share their keys and values, attend to.
-template <int HEADS> struct Group {
+template <typename Cached, int HEADS> struct Group {
     const ggml_tensor * node;
     int64_t token;
     int64_t head;
@@ -57,13 +86,13 @@ template <int HEADS> struct Group {
     void score(float scale) const {
         const ggml_tensor * keys = node->src[1];
         for (size_t cell = 0; cell < cells.size(); cell++) {
-            const Lanes * key = row(keys, cells[cell].index, shared);
+            const Cached * key = row<Cached>(keys, cells[cell].index, shared);
             const int32_t later = cells[std::min(cell + PREFETCHED, cells.size() - 1)].index;
             Lanes sums[HEADS] = {};
             for (int64_t at = 0; at < keys->ne[0] / LANES; at++) {
-                __builtin_prefetch(row(keys, later, shared) + at);
+                __builtin_prefetch(row<Cached>(keys, later, shared) + at);
                 for (int h = 0; h < HEADS; h++) {
-                    sums[h] += row(node->src[0], token, head + h)[at] * key[at];
+                    sums[h] += row(node->src[0], token, head + h)[at] * widen(key[at]);
                 }
             }
             for (int h = 0; h < HEADS; h++) {
@@ -77,12 +106,12 @@ template <int HEADS> struct Group {
     template <int SPAN> void mix(int64_t from, const float * norms) const {
         Lanes sums[HEADS][SPAN] = {};
         for (size_t cell = 0; cell < cells.size(); cell++) {
-            const Lanes * value = row(node->src[2], cells[cell].index, shared) + from;
+            const Cached * value = row<Cached>(node->src[2], cells[cell].index, shared) + from;
             const int32_t later = cells[std::min(cell + 2 * PREFETCHED, cells.size() - 1)].index;
-            __builtin_prefetch(row(node->src[2], later, shared) + from);
+            __builtin_prefetch(row<Cached>(node->src[2], later, shared) + from);
             for (int h = 0; h < HEADS; h++) {
                 for (int at = 0; at < SPAN; at++) {
-                    sums[h][at] += value[at] * weights[h * cells.size() + cell];
+                    sums[h][at] += widen(value[at]) * weights[h * cells.size() + cell];
                 }
             }
         }
@@ -107,7 +136,7 @@ template <int HEADS> struct Group {
     }
 };
 
-void compute(ggml_tensor * node, int thread, int threads, void *) {
+template <typename Cached> void compute(ggml_tensor * node, int thread, int threads, void *) {
     const ggml_tensor * keys = node->src[1];
     const int64_t tokens = node->ne[2], heads = node->ne[1], group = heads / keys->ne[2];
     const float scale = kernel::parameter(node, 0);
@@ -124,25 +153,27 @@ void compute(ggml_tensor * node, int thread, int threads, void *) {
             const int64_t shared = head / group;
             count = std::min<int64_t>({MOST_HEADS, end - head, (shared + 1) * group - head});
             switch (count) {
-                case 1: Group<1>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
-                case 2: Group<2>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
-                case 3: Group<3>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
-                default: Group<MOST_HEADS>{node, token, head, shared, cells, weights.data()}.attend(scale);
+                case 1: Group<Cached, 1>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
+                case 2: Group<Cached, 2>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
+                case 3: Group<Cached, 3>{node, token, head, shared, cells, weights.data()}.attend(scale); break;
+                default: Group<Cached, MOST_HEADS>{node, token, head, shared, cells, weights.data()}.attend(scale);
             }
         }
     }
 }
 
-// Plain attention over an f32 cache in the CPU's memory, with no ALiBi, cap on scores or sinks.
+// Plain attention over an f32 or f16 cache in the CPU's memory, with no ALiBi, cap on scores or sinks.
 // Its mask is an input, and so can be read before the graph is computed.
 bool is_supported(const ggml_tensor * node) {
     const ggml_tensor *keys = node->src[1], *values = node->src[2], *mask = node->src[3];
-    const auto is_plain = [](const ggml_tensor * it) {
-        const bool is_aligned = (reinterpret_cast<uintptr_t>(it->data) | it->nb[1] | it->nb[2]) % sizeof(Lanes) == 0;
-        return it->type == GGML_TYPE_F32 && it->nb[0] == sizeof(float) && it->ne[0] % LANES == 0 && it->ne[3] == 1 &&
-               is_aligned;
+    const auto is_plain = [](const ggml_tensor * it, ggml_type type) {
+        const size_t size = ggml_type_size(type);
+        const bool is_aligned = (reinterpret_cast<uintptr_t>(it->data) | it->nb[1] | it->nb[2]) % (LANES * size) == 0;
+        return it->type == type && it->nb[0] == size && it->ne[0] % LANES == 0 && it->ne[3] == 1 && is_aligned;
     };
-    return is_plain(node) && is_plain(node->src[0]) && is_plain(keys) && is_plain(values) &&
+    const ggml_type cached = keys->type == GGML_TYPE_F16 ? GGML_TYPE_F16 : GGML_TYPE_F32;
+    return is_plain(node, GGML_TYPE_F32) && is_plain(node->src[0], GGML_TYPE_F32) &&
+           is_plain(keys, cached) && is_plain(values, cached) &&
            keys->ne[2] == values->ne[2] && node->ne[1] % keys->ne[2] == 0 &&
            mask != nullptr && mask->op == GGML_OP_NONE && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 &&
            node->src[4] == nullptr && ggml_get_op_params_f32(node, 1) == 0 && ggml_get_op_params_f32(node, 2) == 0 &&
@@ -162,6 +193,9 @@ bool is_faster(const ggml_tensor * node) {
 
 } // namespace
 
-ggml_custom_op_t kernel::for_attention(const ggml_tensor * node) {
-    return is_supported(node) && is_faster(node) ? compute : nullptr;
+ggml_custom_op_t tl_attention_kernel(const ggml_tensor * node) {
+    if (!is_supported(node) || !is_faster(node)) {
+        return nullptr;
+    }
+    return node->src[1]->type == GGML_TYPE_F16 ? compute<Halves> : compute<Lanes>;
 }

@@ -1,4 +1,4 @@
-// The product of f32, f16 or bf16 weights with tokens, on x86-64.
+// The product of f32, f16 or bf16 weights with tokens, with AVX2, AVX-512 or NEON.
 //
 // ggml rounds the tokens to the weights' type first, and sums in an order that depends on the size of the batch. This
 // kernel keeps them f32, and gives a token the same bits in any batch. It is faster too, since it works in blocks that
@@ -6,20 +6,39 @@
 
 #include "kernel.h"
 
-#ifdef __AVX2__
+#if defined(__AVX2__) || defined(__aarch64__)
 
 #include "ggml-backend.h"
 #include "ggml-impl.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#else
 #include <immintrin.h>
+#endif
 
 #include <algorithm>
 
 namespace {
 
-#ifdef __AVX512F__
+// A tile is ROWS rows of weights by TOKENS tokens. Its sums and operands just fit the registers.
+constexpr int ROWS = 4;
+
+#ifdef __aarch64__
+using Lanes = float32x4_t;
+constexpr int TOKENS = 6;
+
+Lanes load(const float * at) {
+    return vld1q_f32(at);
+}
+Lanes load(const ggml_fp16_t * at) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)));
+}
+Lanes load(const ggml_bf16_t * at) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&at->bits), 16));
+}
+#elif defined(__AVX512F__)
 using Lanes = __m512;
-// A tile is ROWS rows of weights by so many tokens. Its sums and operands just fit the registers.
 constexpr int TOKENS = 6;
 
 Lanes load(const float * at) {
@@ -37,7 +56,6 @@ __m256 fold(Lanes sum) {
 }
 #else
 using Lanes = __m256;
-// A tile is ROWS rows of weights by so many tokens. Its sums and operands just fit the registers.
 constexpr int TOKENS = 3;
 
 Lanes load(const float * at) {
@@ -56,7 +74,6 @@ __m256 fold(Lanes sum) {
 #endif
 
 constexpr int LANES = sizeof(Lanes) / sizeof(float);
-constexpr int ROWS = 4;
 constexpr int LINE = 64;
 // Rows are cut into spans of at most this many bytes, so that a tile's weights stay in the first cache.
 constexpr int64_t SPAN_BYTES = 4 << 10;
@@ -68,13 +85,27 @@ int64_t parts(int64_t whole, int64_t part) {
     return (whole + part - 1) / part;
 }
 
-// The sum of each one's lanes.
-__m128 totals(const Lanes (&sums)[ROWS]) {
+// `store` writes the sum of each one's lanes, or adds it to what is there. `pin` keeps a value in a register.
+#ifdef __aarch64__
+void store(const Lanes (&sums)[ROWS], float * results, bool adds) {
+    const Lanes totals = vpaddq_f32(vpaddq_f32(sums[0], sums[1]), vpaddq_f32(sums[2], sums[3]));
+    vst1q_f32(results, adds ? vld1q_f32(results) + totals : totals);
+}
+void pin(Lanes & value) {
+    asm("" : "+w"(value));
+}
+#else
+void store(const Lanes (&sums)[ROWS], float * results, bool adds) {
     const auto pair = [](__m256 a, __m256 b) { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
     const __m256 low = pair(fold(sums[0]), fold(sums[1])), high = pair(fold(sums[2]), fold(sums[3]));
     const __m256 all = _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
-    return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+    const __m128 totals = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+    _mm_storeu_ps(results, adds ? _mm_loadu_ps(results) + totals : totals);
 }
+void pin(Lanes & value) {
+    asm("" : "+v"(value));
+}
+#endif
 
 // One span of ROWS rows, and the tokens that are yet to be multiplied with it.
 template <typename Weight> struct Strip {
@@ -103,7 +134,7 @@ template <typename Weight> struct Strip {
             for (int row = 0; row < ROWS; row++) {
                 Lanes weight = load(weights + row * width + at);
                 // Or else the compiler loads it again for each token.
-                asm("" : "+v"(weight));
+                pin(weight);
 #pragma GCC unroll 8
                 for (int token = 0; token < COUNT; token++) {
                     sums[token][row] += weight * inputs[token];
@@ -112,8 +143,7 @@ template <typename Weight> struct Strip {
         }
 #pragma GCC unroll 8
         for (int token = 0; token < COUNT; token++) {
-            float * result = results + token * height;
-            _mm_storeu_ps(result, adds ? _mm_loadu_ps(result) + totals(sums[token]) : totals(sums[token]));
+            store(sums[token], results + token * height, adds);
         }
         tokens += COUNT * stride;
         results += COUNT * height;
@@ -182,12 +212,13 @@ template <typename Weight> void compute(ggml_tensor * node, int, int threads, vo
 
 } // namespace
 
-ggml_custom_op_t kernel::for_product(const ggml_tensor * node) {
+ggml_custom_op_t tl_product_kernel(const ggml_tensor * node) {
     const ggml_tensor *weights = node->src[0], *tokens = node->src[1];
     // A backend such as BLAS computes in the CPU's memory too, and aborts on a custom operation.
     static const bool has_rival = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_ACCEL) != nullptr;
     const bool has_hint = ggml_get_op_params_i32(node, 1) != 0;
-    const bool is_here = !ggml_is_empty(node) && is_on_host(node) && is_on_host(weights) && is_on_host(tokens);
+    const bool is_here = !ggml_is_empty(node) && kernel::is_on_host(node) && kernel::is_on_host(weights) &&
+                         kernel::is_on_host(tokens);
     const bool are_weights_tiled = ggml_is_matrix(weights) && ggml_is_contiguous(weights) && weights->ne[0] > 0 &&
                                    weights->ne[0] % LANES == 0 && weights->ne[1] % ROWS == 0;
     const bool are_tokens_rows = tokens->type == GGML_TYPE_F32 && tokens->nb[0] == sizeof(float) &&
@@ -205,7 +236,7 @@ ggml_custom_op_t kernel::for_product(const ggml_tensor * node) {
 
 #else
 
-ggml_custom_op_t kernel::for_product(const ggml_tensor *) {
+ggml_custom_op_t tl_product_kernel(const ggml_tensor *) {
     return nullptr;
 }
 

@@ -1,0 +1,75 @@
+//! GPU backends, each a library that is loaded when the first model is. A missing driver then costs only that backend.
+
+use std::path::{Path, PathBuf};
+
+use super::{backend, shim};
+
+/// In order of preference, for a card that several can drive.
+const BACKENDS: [&str; 2] = ["cuda", "vulkan"];
+
+/// Loads each backend that is installed. Returns why those that gave no GPU did not, in a sentence each.
+pub(super) fn load_all() -> Vec<String> {
+    let folders = Vec::from_iter(folders());
+    let problem = |name: &str| {
+        let file = format!("libtapline-{name}.so");
+        let loaded = match folders.iter().map(|folder| folder.join(&file)).find(|path| path.is_file()) {
+            Some(path) => load(&path),
+            None => load_embedded(name)?,
+        };
+        let problem = format!("the {name} backend {}", loaded.err()?);
+        tracing::info!("{problem}");
+        Some(problem)
+    };
+    BACKENDS.into_iter().filter_map(problem).collect()
+}
+
+/// The folders in `TAPLINE_BACKENDS`, and those of the program. A relative one would depend on the working folder.
+fn folders() -> impl Iterator<Item = PathBuf> {
+    let named = Vec::from_iter(std::env::split_paths(&std::env::var_os("TAPLINE_BACKENDS").unwrap_or_default()));
+    let (named, relative): (Vec<_>, Vec<_>) = named.into_iter().partition(|folder| folder.is_absolute());
+    for folder in relative.iter().filter(|folder| !folder.as_os_str().is_empty()) {
+        tracing::warn!("TAPLINE_BACKENDS takes only absolute paths, so {} is not searched", folder.display());
+    }
+    let program = std::env::current_exe().and_then(|path| path.canonicalize()).ok();
+    let beside = program.as_deref().and_then(Path::parent).map(|bin| [bin.to_owned(), bin.join("../lib/tapline")]);
+    named.into_iter().chain(beside.into_iter().flatten())
+}
+
+fn load(path: &Path) -> Result<(), String> {
+    // SAFETY: the path is a C string, and the library is one that was installed for tapline.
+    match unsafe { shim::tl_backend_load(backend::c_path(path)?.as_ptr(), Some(backend::on_log)) } {
+        shim::TL_LOAD_DONE => Ok(()),
+        shim::TL_LOAD_NO_DEVICE => Err("found no GPU; check its driver, and see the log with TAPLINE_LOG=debug".into()),
+        shim::TL_LOAD_FOREIGN => {
+            tracing::warn!("{} was built for another version of tapline, and is not used", path.display());
+            Err(format!("in {} was built for another version of tapline", path.display()))
+        }
+        _ => Err(format!("cannot be loaded: {}", backend::failure())),
+    }
+}
+
+/// Loads the library that a Cargo feature built into the program. Returns None if there is none of this name.
+#[cfg(any(feature = "cuda", feature = "vulkan"))]
+fn load_embedded(name: &str) -> Option<Result<(), String>> {
+    use std::io::Write;
+    use std::os::fd::IntoRawFd;
+
+    static LIBRARIES: &[(&str, &[u8])] = &[
+        #[cfg(feature = "cuda")]
+        ("cuda", include_bytes!(concat!(env!("OUT_DIR"), "/lib/libtapline-cuda.so"))),
+        #[cfg(feature = "vulkan")]
+        ("vulkan", include_bytes!(concat!(env!("OUT_DIR"), "/lib/libtapline-vulkan.so"))),
+    ];
+    let (_, library) = LIBRARIES.iter().find(|(known, _)| *known == name)?;
+    let unpack = || {
+        let mut file = std::fs::File::from(rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC)?);
+        // It stays open, since the loader would take a later file of the same number for this library.
+        file.write_all(library).map(|()| format!("/proc/self/fd/{}", file.into_raw_fd()))
+    };
+    Some(unpack().map_err(|error| format!("cannot be unpacked: {error}")).and_then(|path| load(path.as_ref())))
+}
+
+#[cfg(not(any(feature = "cuda", feature = "vulkan")))]
+fn load_embedded(_: &str) -> Option<Result<(), String>> {
+    None
+}

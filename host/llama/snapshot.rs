@@ -1,0 +1,49 @@
+//! Moving a session's sequences to a session of another size, without computing them again.
+
+use tempfile::TempPath;
+
+use super::context::Context;
+use super::sequence::Sequence;
+use super::{Error, Session, backend, shim};
+
+/// All that a session's sequences hold. The caches are in temporary files, so that the old session
+/// can be freed before the new one takes its memory.
+pub(crate) struct Snapshot {
+    caches: Vec<TempPath>,
+    sequences: Vec<Sequence>,
+}
+
+impl Session {
+    /// Any rejected draft must have been taken back.
+    pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
+        let save = |context: &Context| {
+            let path = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?.into_temp_path();
+            backend::enter();
+            // SAFETY: the context is idle, and the path is a C string.
+            let is_saved = unsafe { shim::tl_context_save(context.as_raw(), backend::c_path(&path)?.as_ptr()) };
+            if is_saved { Ok(path) } else { Err(backend::failure()) }
+        };
+        let caches =
+            backend::demoted(|| self.contexts().map(save).collect::<Result<_, _>>()).map_err(Error::Session)?;
+        Ok(Snapshot { caches, sequences: self.sequences.iter().map(|it| it.prefix(it.length)).collect() })
+    }
+
+    /// Fills a new session from one of the same model, draft and cache type. Every sequence that held
+    /// anything must exist here too, and there must be cells for all. After an error it is empty.
+    pub(crate) fn restore(&mut self, snapshot: &Snapshot) -> Result<(), Error> {
+        let load = |(context, path): (&Context, &TempPath)| {
+            backend::enter();
+            // SAFETY: the context is idle, and the path is a C string. llama.cpp checks the file against the context.
+            let is_loaded = unsafe { shim::tl_context_restore(context.as_raw(), backend::c_path(path)?.as_ptr()) };
+            if is_loaded { Ok(()) } else { Err(backend::failure()) }
+        };
+        let loaded = backend::demoted(|| self.contexts().zip(&snapshot.caches).try_for_each(load));
+        self.sequences.iter_mut().zip(&snapshot.sequences).for_each(|(ours, theirs)| ours.clone_from(theirs));
+        loaded.map_err(Error::Session).inspect_err(|_| self.reset_all())
+    }
+
+    /// Its own context, and then the one that drafts.
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &Context> {
+        std::iter::once(&self.context).chain(self.helper.iter().map(|helper| &helper.context))
+    }
+}
