@@ -6,27 +6,23 @@ FEATURES := $(if $(filter-out none,$(GPU)),--features $(GPU))
 ifeq ($(GPU),cuda)
 # NVIDIA's installer leaves it off the PATH.
 export CUDACXX ?= $(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc)
+# Only for the cards at hand, such as 90-real, since all architectures take hours. PORTABLE=1 compiles for all.
+CARDS := $(if $(PORTABLE),,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2-real/p' | sort -u | paste -sd ';' -))
+ifneq ($(CARDS),)
+export CMAKE_CUDA_ARCHITECTURES ?= $(CARDS)
+endif
 endif
 
-# Everything uses the release profile, so llama.cpp is built once for each backend.
+# Everything uses the release profile, so llama.cpp is built once.
 CARGO_FLAGS := --release --locked
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-
-# llama.cpp is built for AVX2 unless told otherwise, and batches are far faster with AVX-512.
-# PORTABLE=1 keeps to AVX2, for a binary that other machines will run.
-cpu_has = $(if $(PORTABLE),,$(shell grep -sow -m1 $(1) /proc/cpuinfo))
-ifneq ($(call cpu_has,avx512vl),)
-export GGML_AVX512 := ON
-ifneq ($(call cpu_has,avx512_vnni),)
-export GGML_AVX512_VNNI := ON
-endif
-endif
 
 # The tests that depend on the device. The head counts as a layer, so 2 leaves all blocks but one on the CPU.
 GPU_TESTS ?= devices:: reference:: capture:: families:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- $(GPU_TESTS)
 
-.PHONY: run build install test test-gpu test-vulkan-software test-install lint bench plugins setup
+.PHONY: run build install test test-gpu test-vulkan-software test-aarch64 test-install gpu-kit lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -38,7 +34,7 @@ install: setup
 	cargo install --locked $(FEATURES) --path . --target-dir $(TARGET)
 
 test: setup
-	scripts/with-slurm.sh scripts/with-chromium.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS)
+	scripts/with-qemu.sh scripts/with-slurm.sh scripts/with-chromium.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS)
 
 test-gpu: setup
 	@test -n "$(FEATURES)" || { echo "No GPU with a toolkit was found. Name one, as in GPU=cuda." >&2; exit 1; }
@@ -48,6 +44,14 @@ test-gpu: setup
 # The same with no card, on Mesa's software driver.
 test-vulkan-software:
 	scripts/with-software-vulkan.sh $(MAKE) test-gpu GPU=vulkan
+
+test-aarch64: setup
+	scripts/test-aarch64.sh reference:: cpu_variants::each
+
+# The kit's tapline has no GPU backend. The kit builds one on the machine that has the card.
+gpu-kit: setup
+	cargo build $(CARGO_FLAGS)
+	scripts/pack-gpu-kit.sh $(TARGET)/release/tapline
 
 test-install: setup
 	CARGO_TARGET_DIR=$(TARGET) scripts/check-install.sh

@@ -7,10 +7,11 @@ use_python_tools
 ruff check --no-cache .
 ruff format --no-cache --check .
 
-# Plugins import the bindings that componentize-py generates.
+# Plugins import the bindings that componentize-py generates. The GPU kit is packed with a file of the benchmarks
+# and one of the tests.
 bindings=$(mktemp -d)
 trap 'rm -r "$bindings"' EXIT
 componentize-py --quiet --wit-path wit --world full-plugin bindings "$bindings/full"
 for file in $(git ls-files '*.py' ':!tests'); do
-    MYPYPATH="$bindings/full" mypy --follow-imports silent --strict --config-file mypy.ini --cache-dir "$tools/mypy" "$file"
+    MYPYPATH="$bindings/full:benches/peers:tests/reference" mypy --follow-imports silent --strict --config-file mypy.ini --cache-dir "$tools/mypy" "$file"
 done

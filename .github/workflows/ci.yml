@@ -13,8 +13,6 @@ concurrency:
   cancel-in-progress: true
 
 env:
-  # The cache goes from runner to runner, and their CPUs differ.
-  PORTABLE: "1"
   RUSTUP_TOOLCHAIN: "1.95"
 
 jobs:
@@ -38,9 +36,18 @@ jobs:
 
   metal:
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: make build GPU=metal
-      - run: target/release/tapline --version
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            ~/.cache/huggingface
+            target
+          key: macos-${{ hashFiles('Cargo.lock') }}
+      - run: make test-gpu GPU=metal

@@ -17,6 +17,7 @@ import PIL.Image
 import tokenizers
 import torch
 import transformers
+from points import points
 
 HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,38 +39,6 @@ TEXTS = [
 def load(name: str | Path) -> tuple[Any, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model.eval(), transformers.AutoTokenizer.from_pretrained(name)
-
-
-def points(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
-    """Each point as (tokens, layers, width)."""
-    body = model.base_model
-    is_gpt2 = hasattr(body, "h")
-    seen: dict[str, list[torch.Tensor]] = {}
-
-    def keep(point: str, is_input: bool) -> Callable[[Any, Any, Any], None]:
-        def hook(_module: Any, inputs: Any, output: Any) -> None:
-            value = inputs if is_input else output
-            value = value[0] if isinstance(value, tuple) else value
-            seen.setdefault(point, []).append(value[0].clone())
-
-        return hook
-
-    hooks = []
-    for block in body.h if is_gpt2 else body.layers:
-        attention = block.attn if is_gpt2 else block.self_attn
-        second_norm = block.ln_2 if is_gpt2 else block.post_attention_layernorm
-        hooks += [
-            attention.register_forward_hook(keep("attn_out", False)),
-            second_norm.register_forward_hook(keep("resid_mid", True)),
-            block.mlp.register_forward_hook(keep("mlp_out", False)),
-            block.register_forward_hook(keep("resid_post", False)),
-        ]
-    with torch.no_grad():
-        states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
-    for hook in hooks:
-        hook.remove()
-    seen |= {"embed": [states[0][0]], "final_norm": [states[-1][0]]}
-    return {point: torch.stack(layers, dim=1) for point, layers in seen.items()}
 
 
 def write_states(name: str, source: str | Path) -> None:

@@ -1,0 +1,68 @@
+"""What the kit runs: prompts as token ids, and the keys of a pipeline for each."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from checkpoints import BEGIN, END
+
+POINTS = ["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm"]
+
+
+@dataclass
+class Workload:
+    prompts: list[list[int]]
+    keys: dict[str, Any]
+    # How many prompts `--verify` runs again.
+    verify: int = 0
+
+
+def some_layers(shape: dict[str, Any]) -> list[int]:
+    count = shape["num_hidden_layers"]
+    return [0, count // 2, count - 1]
+
+
+def middle_layer(shape: dict[str, Any]) -> int:
+    return int(shape["num_hidden_layers"]) // 2 - 1
+
+
+def generating(tokens: int) -> dict[str, Any]:
+    # No answer may end early, or the batch would thin out.
+    sampler = [{"logit_bias": {"<|begin|>": "-.inf", "<|end|>": "-.inf"}}, "greedy"]
+    return {
+        "generate": {"max_tokens": tokens, "sampler": sampler},
+        "capture": {"x": {"layers": "all", "tokens": "generated"}},
+    }
+
+
+def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
+    """The first three check values. The rest are those of `make bench`, with `scale` times the prompts to read."""
+    numbers = random.Random(0)
+
+    def text(length: int) -> list[int]:
+        return [numbers.randrange(END + 1, shape["vocab_size"]) for _ in range(length)]
+
+    # Like "The town of X lies in Y.", twice for each town.
+    opening, verb, countries, stop = text(3), text(2), [text(1 + it % 2) for it in range(7)], text(1)
+    towns = [text(numbers.randint(2, 4)) for _ in range(max(1, round(750 * scale)))]
+    statements = [opening + town + verb + numbers.choice(countries) + stop for town in towns for _ in range(2)]
+    instruction, request = text(55), text(30)
+    short = [[BEGIN, *opening, *text(length)] for length in (1, 9, 30)]
+
+    layers = some_layers(shape)
+    points = {
+        point: {"point": point, "tokens": "prompt"} | ({} if point in ("embed", "final_norm") else {"layers": layers})
+        for point in POINTS
+    }
+    steer = {"s": {"vector": "vector.npy", "layers": middle_layer(shape)}}
+    last, every = ({"capture": {"x": {"layers": middle_layer(shape), "tokens": it}}} for it in ("last", "prompt"))
+    return {
+        "points": Workload([*short, [BEGIN, *text(999)]], {"capture": points}, verify=4),
+        "steering": Workload(short, {"steer": steer, "capture": {"x": {"layers": -1, "tokens": "prompt"}}}),
+        "generation": Workload(short, generating(32), verify=3),
+        "statements": Workload([[BEGIN, *it] for it in statements], last),
+        "instruction": Workload([[BEGIN, *instruction, *it] for it in statements], last),
+        "windows": Workload([text(256) for _ in range(max(1, round(32 * scale)))], every),
+        "streams": Workload([[BEGIN, *request, *text(8)] for _ in range(16)], generating(64)),
+        "one-stream": Workload([[BEGIN, *request]], generating(128)),
+    }
