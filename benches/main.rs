@@ -7,6 +7,7 @@ mod client;
 mod generation;
 mod harness;
 mod host;
+mod memory;
 mod peers;
 mod plugins;
 mod scale;
@@ -53,6 +54,8 @@ enum Name {
     Start,
     Scale,
     Dump,
+    Memory,
+    Idle,
     Draft,
     PluginCall,
     PluginStart,
@@ -76,6 +79,8 @@ fn main() {
             Name::Start => capture::start(&bench),
             Name::Scale => scale::scale(&bench),
             Name::Dump => scale::dump(&bench),
+            Name::Memory => memory::capped(&bench),
+            Name::Idle => memory::idle(&bench),
             Name::Draft => generation::draft(&bench),
             Name::PluginCall => plugins::call(&bench),
             Name::PluginStart => plugins::start(&bench),
