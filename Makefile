@@ -46,7 +46,7 @@ test-vulkan-software:
 	scripts/with-software-vulkan.sh $(MAKE) test-gpu GPU=vulkan
 
 test-aarch64: setup
-	scripts/test-aarch64.sh reference:: cpu_variants::each
+	scripts/test-aarch64.sh reference::
 
 # The kit's tapline has no GPU backend. The kit builds one on the machine that has the card.
 gpu-kit: setup

@@ -33,10 +33,17 @@ fn main() {
     println!("cargo:rustc-link-lib=static:+whole-archive=tapline_cpu");
 
     for backend in ["cuda", "vulkan"].into_iter().filter(|backend| has_feature(backend)) {
+        assert!(env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux"), "the `{backend}` feature is for Linux");
         let mut config = project(backend, "source/gpu");
         println!("cargo:rerun-if-env-changed=CMAKE_CUDA_ARCHITECTURES");
+        if env::var_os("CMAKE_CUDA_ARCHITECTURES").is_none() {
+            // CMake would remember the cards of an earlier build.
+            config.configure_arg("-UCMAKE_CUDA_ARCHITECTURES");
+        }
         let is_setting = |name: &str| ["CMAKE_", "GGML_CUDA_", "GGML_VULKAN_"].iter().any(|it| name.starts_with(it));
-        for (name, value) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_setting)) {
+        let variables = env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        for (name, value) in variables.filter(|(name, _)| is_setting(name) && name != "CMAKE_INSTALL_PREFIX") {
+            println!("cargo:rerun-if-env-changed={name}");
             config.define(name, value);
         }
         config.define("GGML_SOURCE", source.join("ggml")).define("TL_BACKEND", backend).build();

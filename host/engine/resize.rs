@@ -50,7 +50,8 @@ impl Engine {
                 continue;
             }
             let message = self.sizer.refusal(demand).unwrap_or_else(|| {
-                let (needed, cause) = (HumanBytes(self.sizer.bytes(least)), shortage.as_deref().unwrap_or("no room"));
+                let cause = shortage.as_deref().unwrap_or("other prompts take the rest of `session.memory`");
+                let needed = HumanBytes(self.sizer.bytes(least));
                 let advice = "Free some, lower `model.gpu_layers`, or set a smaller `session.cache_type`";
                 format!("{} tokens need {needed} of memory, which is not free ({cause}). {advice}", demand.length)
             });
@@ -93,7 +94,9 @@ impl Engine {
             let refused = self.sizer.bytes(next.actual);
             budget = Budget { cap: refused / 2, most: refused / 8 * 7 };
             let smaller = self.sizer.need(work, budget.most).and_then(|need| self.next_sizes(need, held, budget));
-            let is_worth_it = |it: &Sizes| held.is_none_or(|held| it.actual.cache > held.actual.cache);
+            let is_worth_it = |it: &Sizes| {
+                self.sizer.bytes(it.actual) < refused && held.is_none_or(|held| it.actual.cache > held.actual.cache)
+            };
             let Some(smaller) = smaller.filter(is_worth_it).or(held) else { return Err(error) };
             (next, shortage) = (smaller, shortage.or(Some((refused, error.to_string()))));
         };

@@ -181,10 +181,18 @@ impl Sizer {
         tokens.max(1).next_multiple_of(CACHE_STEP).min(self.options.cache.unwrap_or(usize::MAX))
     }
 
-    /// What the tasks need that can be done in `most` bytes. Returns None if there is none.
+    /// What the tasks need that can be done in `most` bytes, earlier ones first. Returns None if there is none.
     pub fn need(&self, work: &[Demand], most: u64) -> Option<Need> {
-        let work = Vec::from_iter(work.iter().filter(|demand| self.bytes(self.least_for(demand)) <= most));
-        let now = work.iter().map(|demand| self.least_for(demand)).reduce(Size::max)?;
+        // A long prompt and an image may each fit, and not together.
+        let mut now = Size::default();
+        let fits = |demand: &&Demand| {
+            let with_it = now.max(self.least_for(demand));
+            (with_it == now || self.bytes(with_it) <= most).then(|| now = with_it).is_some()
+        };
+        let work = Vec::from_iter(work.iter().filter(fits));
+        if work.is_empty() {
+            return None;
+        }
         // An answer gets as much room as there is, and fails only if it outgrows that.
         let mut lengths = Vec::from_iter(work.iter().map(|demand| demand.reach));
         lengths.sort_unstable_by(|a, b| b.cmp(a));
@@ -274,6 +282,7 @@ impl Sizer {
 
     /// Creates a session, and makes sure that its passes will find their memory too.
     pub fn open(&self, size: Size) -> Result<Session, Error> {
+        self.model.check_host_memory(self.bytes(size))?;
         let session = Session::new(&self.model, &self.session(size))?;
         session.check_scratch(size.computes_logits).map(|()| session)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::{Error, backend, shim};
 
@@ -81,14 +81,28 @@ fn cpu_list(text: &str) -> Option<Vec<usize>> {
 /// The machine's memory in bytes, or the limit of the process's cgroup if that is less, as under Slurm or Docker.
 pub(super) fn total_memory() -> u64 {
     static TOTAL: LazyLock<u64> = LazyLock::new(|| {
-        let (mut system, id) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
-        system.refresh_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, ProcessRefreshKind::nothing());
-        let limits = [system.process(id).and_then(|process| process.cgroup_limits()), system.cgroup_limits()];
-        let totals = limits.into_iter().flatten().map(|limits| limits.total_memory).chain([system.total_memory()]);
+        let (system, cgroups) = memory();
+        let totals = cgroups.iter().map(|limits| limits.total_memory).chain([system.total_memory()]);
         totals.filter(|&bytes| bytes > 0).min().unwrap_or(u64::MAX)
     });
     *TOTAL
+}
+
+/// The bytes that the process could take now. Cached files count as free, since the system gives them up.
+pub(super) fn available_memory() -> u64 {
+    let (system, cgroups) = memory();
+    let limited = cgroups.iter().filter(|limits| (1..system.total_memory()).contains(&limits.total_memory));
+    let unknown = if system.total_memory() == 0 { u64::MAX } else { 0 };
+    let on_machine = (system.available_memory() + system.free_swap()).max(unknown);
+    limited.map(|limits| limits.total_memory.saturating_sub(limits.rss)).fold(on_machine, u64::min)
+}
+
+fn memory() -> (System, Vec<CGroupLimits>) {
+    let (mut system, id) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, ProcessRefreshKind::nothing());
+    let cgroups = [system.process(id).and_then(|process| process.cgroup_limits()), system.cgroup_limits()];
+    (system, cgroups.into_iter().flatten().collect())
 }
 
 /// Returns freed memory to the system, where the allocator would keep it for later.

@@ -77,6 +77,10 @@ impl Helper {
             Drafter::Ngram => return Ok(None),
             Drafter::Model(model) => (model, false),
             Drafter::Mtp(model) if !model.has_mtp() => return refuse("its MTP head was not loaded"),
+            // llama.cpp would abort.
+            Drafter::Mtp(model) if !target.model.devices().all(|it| model.devices().any(|own| own.0 == it.0)) => {
+                return refuse("it reads the model's cache, so it must be loaded on the model's GPUs");
+            }
             Drafter::Mtp(model) => (model, true),
         };
         backend::enter();

@@ -2,15 +2,19 @@
 //!
 //! The rates come from the two trial contexts that also find a model's graph, so they hold for any architecture.
 
+use indicatif::HumanBytes;
+
 use super::context::Sizes;
 use super::transfer::STAGING_BYTES;
-use super::{Drafter, Error, Model, Node, Op, Precision, Session, SessionOptions, cpu, shim, sys};
+use super::{Drafter, Error, Memory, Model, Node, Op, Precision, Session, SessionOptions, cpu, shim, sys};
 
 const FLOAT: u64 = size_of::<f32>() as u64;
 /// llama.cpp's record of a cell: its position and its sequences.
 const CELL_RECORD: u64 = 128;
 /// The descriptions of a context's graphs, and ggml's own scratch memory.
 const FIXED: u64 = 8 << 20;
+/// A session of up to this size is made without a look at the free memory.
+const SURELY_FREE: u64 = 256 << 20;
 /// Up to this many rows, CUDA multiplies 16-bit weights as they are.
 const CUDA_SMALL_BATCH: usize = 16;
 
@@ -107,8 +111,10 @@ impl Footprint {
         let masks = (1 + gpus) * (1 + u64::from(model.window().is_some()));
         let attention = cells * (tokens * (masks + self.long.heads * gpus.max(1)) * FLOAT + self.long.converted);
         // Logits are in the graph, in llama.cpp's output, and in the session's own copy.
-        let rows =
-            sizes.kept.max(sizes.sequences) * 2 + sizes.sequences * (1 + sizes.rollback) * usize::from(computes_logits);
+        // An encoder's graph has none.
+        let copies = if model.graph().is_ok_and(|graph| graph.memory() == Memory::Bidirectional) { 1 } else { 2 };
+        let rows = sizes.kept.max(sizes.sequences) * copies
+            + sizes.sequences * (1 + sizes.rollback) * usize::from(computes_logits);
         // For a large batch, weights that are on the host are copied to a GPU, one while another is in use.
         let borrowed = if gpus > 0 { 2 * self.long.host_matrix } else { 0 };
         let staging = if model.devices().any(|device| device.is_cuda()) { STAGING_BYTES as u64 } else { 0 };
@@ -156,12 +162,15 @@ impl Session {
         self.contexts().map(|context| context.buffers()).map(|it| (it.cache + it.compute) as u64).sum()
     }
 
-    /// Fails unless each GPU still has the memory free that its passes will ask for.
+    /// Fails unless each CUDA card still has the memory free that its passes will ask for.
     pub(crate) fn check_scratch(&self, computes_logits: bool) -> Result<(), Error> {
-        let needed = self.graph()?.footprint().cuda_scratch(self.model(), self.sizes, computes_logits);
-        match self.model().devices().all(|device| needed == 0 || device.memory().free >= needed) {
+        let footprint = self.graph()?.footprint();
+        // A product also copies its operands and its result, which the buffers of a pass bound.
+        let operands = footprint.token * self.sizes.ubatch as u64;
+        let needed = operands + footprint.cuda_scratch(self.model(), self.sizes, computes_logits);
+        match self.model().devices().all(|device| !device.is_cuda() || device.memory().free >= needed) {
             true => Ok(()),
-            false => Err(Error::Session("the GPU has no memory left for summing in f32".into())),
+            false => Err(Error::Session("the GPU has no memory left for its products".into())),
         }
     }
 }
@@ -176,6 +185,16 @@ pub(crate) struct Budget {
 }
 
 impl Model {
+    /// Fails if the host lacks its share of a session of so many bytes. Linux would grant the memory, and kill the
+    /// process once it is used.
+    pub(crate) fn check_host_memory(&self, bytes: u64) -> Result<(), Error> {
+        let on_host = bytes / (self.layers() as u64 + 1) * (self.layers() + 1 - self.gpu_layers()) as u64;
+        match (cfg!(target_os = "linux") && on_host > SURELY_FREE).then(cpu::available_memory) {
+            Some(free) if free < on_host => Err(Error::Session(format!("the host has {} free", HumanBytes(free)))),
+            _ => Ok(()),
+        }
+    }
+
     /// A budget from the devices' total memory. What happens to be free would make one pipeline's batches, and
     /// so its last bits, differ from run to run.
     pub(crate) fn default_budget(&self) -> Budget {

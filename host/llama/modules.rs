@@ -7,18 +7,36 @@ use super::{backend, shim};
 /// In order of preference, for a card that several can drive.
 const BACKENDS: [&str; 2] = ["cuda", "vulkan"];
 
+/// Why a backend's library gave no GPU.
+struct Unused {
+    why: String,
+    /// The machine has no card or no driver, so another copy of the library would do no better.
+    lacks_gpu: bool,
+}
+
+impl From<String> for Unused {
+    fn from(why: String) -> Self {
+        Self { lacks_gpu: ["libcuda.so", "libvulkan.so"].iter().any(|driver| why.contains(driver)), why }
+    }
+}
+
 /// Loads each backend that is installed. Returns why those that gave no GPU did not, in a sentence each.
 pub(super) fn load_all() -> Vec<String> {
     let folders = Vec::from_iter(folders());
     let problem = |name: &str| {
         let file = format!("libtapline-{name}.so");
-        let loaded = match folders.iter().map(|folder| folder.join(&file)).find(|path| path.is_file()) {
-            Some(path) => load(&path),
-            None => load_embedded(name)?,
-        };
-        let problem = format!("the {name} backend {}", loaded.err()?);
-        tracing::info!("{problem}");
-        Some(problem)
+        let installed = folders.iter().map(|folder| folder.join(&file)).filter(|path| path.is_file());
+        let mut problem = None;
+        for loaded in installed.map(|path| load(&path)).chain(std::iter::once_with(|| load_embedded(name)).flatten()) {
+            let Unused { why, lacks_gpu } = loaded.err()?;
+            let said = problem.insert(format!("the {name} backend {why}"));
+            if lacks_gpu {
+                tracing::info!("{said}");
+                break;
+            }
+            tracing::warn!("{said}");
+        }
+        problem
     };
     BACKENDS.into_iter().filter_map(problem).collect()
 }
@@ -35,22 +53,22 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     named.into_iter().chain(beside.into_iter().flatten())
 }
 
-fn load(path: &Path) -> Result<(), String> {
+fn load(path: &Path) -> Result<(), Unused> {
     // SAFETY: the path is a C string, and the library is one that was installed for tapline.
     match unsafe { shim::tl_backend_load(backend::c_path(path)?.as_ptr(), Some(backend::on_log)) } {
         shim::TL_LOAD_DONE => Ok(()),
-        shim::TL_LOAD_NO_DEVICE => Err("found no GPU; check its driver, and see the log with TAPLINE_LOG=debug".into()),
-        shim::TL_LOAD_FOREIGN => {
-            tracing::warn!("{} was built for another version of tapline, and is not used", path.display());
-            Err(format!("in {} was built for another version of tapline", path.display()))
+        shim::TL_LOAD_NO_DEVICE => {
+            let why = "found no GPU; check its driver, and see the log with TAPLINE_LOG=debug".into();
+            Err(Unused { why, lacks_gpu: true })
         }
-        _ => Err(format!("cannot be loaded: {}", backend::failure())),
+        shim::TL_LOAD_FOREIGN => Err(format!("in {} was built for another version of tapline", path.display()).into()),
+        _ => Err(format!("cannot be loaded: {}", backend::failure()).into()),
     }
 }
 
 /// Loads the library that a Cargo feature built into the program. Returns None if there is none of this name.
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
-fn load_embedded(name: &str) -> Option<Result<(), String>> {
+fn load_embedded(name: &str) -> Option<Result<(), Unused>> {
     use std::io::Write;
     use std::os::fd::IntoRawFd;
 
@@ -66,10 +84,10 @@ fn load_embedded(name: &str) -> Option<Result<(), String>> {
         // It stays open, since the loader would take a later file of the same number for this library.
         file.write_all(library).map(|()| format!("/proc/self/fd/{}", file.into_raw_fd()))
     };
-    Some(unpack().map_err(|error| format!("cannot be unpacked: {error}")).and_then(|path| load(path.as_ref())))
+    Some(unpack().map_err(|error| format!("cannot be unpacked: {error}").into()).and_then(|path| load(path.as_ref())))
 }
 
 #[cfg(not(any(feature = "cuda", feature = "vulkan")))]
-fn load_embedded(_: &str) -> Option<Result<(), String>> {
+fn load_embedded(_: &str) -> Option<Result<(), Unused>> {
     None
 }

@@ -52,7 +52,8 @@ impl Placement {
                 layers.len()
             );
         }
-        let used = devices.into_iter().zip(counts).filter(|&(_, count)| count > 0);
+        // An MTP assistant reads its model's cache, which may be on any of these GPUs.
+        let used = devices.into_iter().zip(counts).filter(|&(_, count)| count > 0 || options.mtp);
         let (devices, shares) = used.map(|(device, count)| (device, count as f32)).unzip();
         Ok(Self { layers: if placed < layers.len() { placed as u32 } else { wanted }, devices, shares })
     }

@@ -1,6 +1,7 @@
 //! Moving a session's sequences to a session of another size, without computing them again.
 
-use tempfile::TempPath;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 
 use super::context::Context;
 use super::sequence::Sequence;
@@ -9,19 +10,23 @@ use super::{Error, Session, backend, shim};
 /// All that a session's sequences hold. The caches are in temporary files, so that the old session
 /// can be freed before the new one takes its memory.
 pub(crate) struct Snapshot {
-    caches: Vec<TempPath>,
+    caches: Vec<File>,
     sequences: Vec<Sequence>,
 }
 
 impl Session {
     /// Any rejected draft must have been taken back.
-    pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
+    pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Error> {
+        // The next session's windows may have no room for the cells of the last pass.
+        if self.sizes.slides {
+            self.context.slide();
+        }
         let save = |context: &Context| {
-            let path = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?.into_temp_path();
+            let file = temporary_file().map_err(|error| error.to_string())?;
             backend::enter();
-            // SAFETY: the context is idle, and the path is a C string.
-            let is_saved = unsafe { shim::tl_context_save(context.as_raw(), backend::c_path(&path)?.as_ptr()) };
-            if is_saved { Ok(path) } else { Err(backend::failure()) }
+            // SAFETY: the context is idle, and the file is open.
+            let is_saved = unsafe { shim::tl_context_save(context.as_raw(), file.as_raw_fd()) };
+            if is_saved { Ok(file) } else { Err(backend::failure()) }
         };
         let caches =
             backend::demoted(|| self.contexts().map(save).collect::<Result<_, _>>()).map_err(Error::Session)?;
@@ -31,10 +36,10 @@ impl Session {
     /// Fills a new session from one of the same model, draft and cache type. Every sequence that held
     /// anything must exist here too, and there must be cells for all. After an error it is empty.
     pub(crate) fn restore(&mut self, snapshot: &Snapshot) -> Result<(), Error> {
-        let load = |(context, path): (&Context, &TempPath)| {
+        let load = |(context, file): (&Context, &File)| {
             backend::enter();
-            // SAFETY: the context is idle, and the path is a C string. llama.cpp checks the file against the context.
-            let is_loaded = unsafe { shim::tl_context_restore(context.as_raw(), backend::c_path(path)?.as_ptr()) };
+            // SAFETY: the context is idle, and the file is open. llama.cpp checks the file against the context.
+            let is_loaded = unsafe { shim::tl_context_restore(context.as_raw(), file.as_raw_fd()) };
             if is_loaded { Ok(()) } else { Err(backend::failure()) }
         };
         let loaded = backend::demoted(|| self.contexts().zip(&snapshot.caches).try_for_each(load));
@@ -45,5 +50,13 @@ impl Session {
     /// Its own context, and then the one that drafts.
     pub(super) fn contexts(&self) -> impl Iterator<Item = &Context> {
         std::iter::once(&self.context).chain(self.helper.iter().map(|helper| &helper.context))
+    }
+}
+
+/// A file without a name. `/tmp` is often in memory, where it would defeat the cap, and `/var/tmp` is not.
+fn temporary_file() -> std::io::Result<File> {
+    match std::env::var_os("TMPDIR") {
+        Some(_) => tempfile::tempfile(),
+        None => tempfile::tempfile_in("/var/tmp").or_else(|_| tempfile::tempfile()),
     }
 }

@@ -71,7 +71,11 @@ impl Shelf {
             info.projector = Some(FileInfo { source: source.unwrap_or(&choice.source).to_string(), sha256 });
         }
         if let Some(choice) = &choice.helper {
-            let (helper, _, sha256, _) = self.model(choice, progress, &mut claims)?;
+            let mut choice = ModelChoice::clone(choice);
+            if choice.options.devices.is_empty() {
+                choice.options.devices = model.gpus().into_iter().map(|gpu| gpu.name).collect();
+            }
+            let (helper, _, sha256, _) = self.model(&choice, progress, &mut claims)?;
             (companions.helper, info.draft) =
                 (Some(helper), Some(FileInfo { source: choice.source.to_string(), sha256 }));
         }

@@ -86,6 +86,8 @@ fn reference_session(resolved: &Resolved) -> EngineOptions {
     EngineOptions {
         fast: Some(false),
         batch: None,
+        // The run may have fitted its cap only with a smaller type of cache.
+        memory: None,
         precision: Some(Precision::Exact),
         cache_type: Some(CacheType::F32),
         kernels: Some(Kernels::Stock),

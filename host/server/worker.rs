@@ -242,6 +242,7 @@ impl Worker {
         match command {
             Command::Join { job, tasks, line } => {
                 self.lines.insert(job, line);
+                self.last_needed.get_or_insert_with(Instant::now);
                 self.engine.submit(tasks)?;
             }
             Command::Cancel(task) => self.engine.cancel(task),
@@ -258,7 +259,7 @@ impl Worker {
     fn step(&mut self) -> Result<(), llama::Error> {
         let (before, mut by_job) = (self.engine.stats().tokens, BTreeMap::<_, Vec<_>>::new());
         self.engine.step()?.into_iter().for_each(|event| by_job.entry(event.task.job).or_default().push(event));
-        if self.last_needed.is_none() || self.engine.needs_its_session() {
+        if self.engine.needs_its_session() {
             self.last_needed = Some(Instant::now());
         }
         self.metrics.steps.inc();

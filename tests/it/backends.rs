@@ -100,6 +100,16 @@ fn layers_go_to_one_gpu_if_they_fit_and_else_as_far_as_there_is_room() {
 }
 
 #[test]
+fn an_assistant_goes_to_the_gpus_of_the_model_whose_cache_it_reads() {
+    let work = Work::new().with_mock_gpus(&[GIB, GIB]);
+    ["gemma4", "gemma4-assistant"].iter().for_each(|name| Tiny::new(name).laconic().write(&work.path(name)));
+    let yaml = "model: {source: gemma4}\nprompts: {items: [abab]}\ngenerate: {max_tokens: 8}";
+    let draft = "generate.draft={kind: mtp, source: gemma4-assistant}";
+    assert_eq!(work.run(yaml, &[draft]).results("token_ids"), on_cpu(&work, yaml, &[]).results("token_ids"));
+    assert_mentions(&work.refused(2, yaml, &[draft, "generate.draft.gpu_layers=0"]), &["on the model's GPUs"]);
+}
+
+#[test]
 fn a_pass_in_which_the_gpu_only_logs_a_failure_fails() {
     let prompts = id_prompts(&[ids(1, 8), ids(2, 8), ids(3, 8)]);
     // The first is read when ggml has waited for it, and the second through queued copies.

@@ -33,6 +33,8 @@ fn each_variant_that_this_cpu_can_run_matches_transformers() {
     let mut work = Work::with_tiny_model().with_own_caches();
     let found = inspect(&work);
     assert_eq!(found["cpu"], found["cpu_variants"][0]);
+    // `make test-aarch64` says which variant its emulated CPU should get.
+    assert!(std::env::var("TAPLINE_TEST_VARIANT").ok().is_none_or(|variant| found["cpu"] == variant), "{found}");
     assert_mentions(&work.ok("inspect tiny.gguf"), &[&format!("CPU variant   {}", found["cpu"].as_str().unwrap())]);
     for variant in found["cpu_variants"].as_array().unwrap() {
         work.set_env("TAPLINE_CPU", variant.as_str().unwrap());

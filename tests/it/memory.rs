@@ -69,6 +69,10 @@ fn a_prompt_that_cannot_fit_fails_alone_with_the_figures_and_the_key() {
     assert_mentions(run.results("error")[1].as_str().unwrap(), &parts);
     assert_eq!(work.run(&yaml, &[&prompts, "session.cache_type=q8_0"]).index("x", "prompt"), json!([0, 1, 2]));
 
+    // The reference has an f32 cache, which this cap would not hold.
+    let flags = ["--verify", "3"];
+    work.finished(work.try_run_file("pipeline.yaml".as_ref(), &flags, &[&prompts, "session.cache_type=q8_0"]));
+
     assert_mentions(&work.refused(1, &yaml, &["prompts.items=[a]", "session.memory=0B"]), &["1 tokens need"]);
     assert_mentions(&work.refused(2, &yaml, &["prompts.items=[a]", "session.memory=8"]), &["GiB"]);
 }

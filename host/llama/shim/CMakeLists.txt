@@ -7,7 +7,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(GGML_SOURCE ${LLAMA_SOURCE}/ggml)
 include_directories(SYSTEM ${LLAMA_SOURCE}/include ${GGML_SOURCE}/include ${GGML_SOURCE}/src)
 
-add_library(tapline_shim STATIC shim.cpp adapter.cpp backend.cpp draft.cpp head.cpp kernel.cpp memory.cpp transfer.cpp)
+add_library(tapline_shim STATIC
+    shim.cpp adapter.cpp backend.cpp draft.cpp head.cpp kernel.cpp memory.cpp snapshot.cpp transfer.cpp)
 if(TL_MEDIA)
     target_sources(tapline_shim PRIVATE media.cpp)
     target_compile_definitions(tapline_shim PRIVATE TL_MEDIA)

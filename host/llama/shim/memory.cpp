@@ -1,4 +1,4 @@
-// What models and contexts hold in memory, and moving or giving back some of it.
+// What models and contexts hold in memory, and giving back some of it.
 
 #include "shim.h"
 
@@ -86,15 +86,6 @@ void tl_context_slide(llama_context * context) {
             cache->seq_rm(sequence, 0, first);
         }
     }
-}
-
-bool tl_context_save(llama_context * context, const char * path) {
-    return guarded(false, [&] { return llama_state_save_file(context, path, nullptr, 0); });
-}
-
-bool tl_context_restore(llama_context * context, const char * path) {
-    size_t tokens = 0;
-    return guarded(false, [&] { return llama_state_load_file(context, path, nullptr, 0, &tokens); });
 }
 
 void tl_trim_heap(void) {

@@ -94,8 +94,8 @@ struct tl_buffers tl_context_buffers(const struct llama_context * context);
 void tl_context_slide(struct llama_context * context);
 
 // Every sequence's cache, to a file and back into a context that is large enough.
-bool tl_context_save(struct llama_context * context, const char * path);
-bool tl_context_restore(struct llama_context * context, const char * path);
+bool tl_context_save(struct llama_context * context, int descriptor);
+bool tl_context_restore(struct llama_context * context, int descriptor);
 
 // Call it when the evaluation callback wants a node. If it returns a backend, ggml will show the node without waiting
 // for that backend. Call tl_restore_wait after the pass, in case ggml never got that far.

@@ -48,21 +48,21 @@ file(GENERATE OUTPUT functions.inc CONTENT "${functions}\n")
 add_library(table OBJECT table.cpp)
 
 add_library(tapline_cpu STATIC dispatch.cpp)
-include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 
-# variant(NAME FLAGS ... [EXTENDS VARIANT WHERE REGEX])
+# variant(NAME FLAGS ... [TRY INSTRUCTION] [EXTENDS VARIANT WHERE REGEX])
 #
 # One that extends another compiles only the sources that match REGEX, and takes the other's objects for the rest.
-# A variant is left out if the compiler is too old for it.
+# A variant is left out if the compiler is too old for its flags, or the assembler for its instruction.
 function(variant name)
-    cmake_parse_arguments(PARSE_ARGV 1 its "" "EXTENDS;WHERE" "FLAGS")
+    cmake_parse_arguments(PARSE_ARGV 1 its "" "EXTENDS;WHERE;TRY" "FLAGS")
     string(MAKE_C_IDENTIFIER ${name} id)
     string(MAKE_C_IDENTIFIER "${its_EXTENDS}" parent)
     set(flags ${flags_${parent}} ${its_FLAGS})
     set(flags_${id} ${flags} PARENT_SCOPE)
-    list(JOIN flags " " all_flags)
-    check_cxx_compiler_flag("${all_flags}" can_compile_${id})
-    if(NOT can_compile_${id})
+    list(JOIN flags " " CMAKE_REQUIRED_FLAGS)
+    check_cxx_source_compiles("int main() { asm(\"${its_TRY}\"); }" can_assemble_${id})
+    if(NOT can_assemble_${id} OR (its_EXTENDS AND NOT can_assemble_${parent}))
         return()
     endif()
 
@@ -83,11 +83,12 @@ function(variant name)
         list(APPEND objects $<TARGET_OBJECTS:${library}>)
     endforeach()
 
-    # Without their groups, inline functions are not merged with those of another instruction set.
+    # Without their groups, inline functions are not merged with those of another instruction set. The table is kept
+    # under both names, since GNU's objcopy renames it first and LLVM's last.
     add_custom_command(OUTPUT ${id}.o
         COMMAND ${CMAKE_LINKER} -r -o ${id}.linked ${objects} $<TARGET_OBJECTS:table>
         COMMAND ${CMAKE_OBJCOPY} --remove-section .group --redefine-sym tl_table=tl_table_${id}
-                --keep-global-symbol tl_table_${id} ${id}.linked ${id}.o
+                --keep-global-symbol tl_table --keep-global-symbol tl_table_${id} ${id}.linked ${id}.o
         DEPENDS ${libraries} ${objects} table $<TARGET_OBJECTS:table>
         COMMAND_EXPAND_LISTS VERBATIM)
     target_sources(tapline_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${id}.o)
@@ -97,14 +98,14 @@ endfunction()
 if(architecture STREQUAL x86)
     variant(x86-64 FLAGS -O2)
     variant(avx2 FLAGS ${avx2})
-    variant(avx-vnni EXTENDS avx2 FLAGS -mavxvnni WHERE AVXVNNI)
+    variant(avx-vnni EXTENDS avx2 FLAGS -mavxvnni WHERE AVXVNNI TRY "{vex} vpdpbusd %ymm0, %ymm0, %ymm0")
     variant(avx512 FLAGS ${avx2} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw)
-    variant(avx512-vnni EXTENDS avx512 FLAGS -mavx512vnni WHERE AVX512VNNI)
-    variant(avx512-bf16 EXTENDS avx512-vnni FLAGS -mavx512bf16 WHERE AVX512BF16)
-    variant(amx EXTENDS avx512-bf16 FLAGS -mavx512vbmi -mamx-tile -mamx-int8 WHERE AMX_)
+    variant(avx512-vnni EXTENDS avx512 FLAGS -mavx512vnni WHERE AVX512VNNI TRY "vpdpbusd %zmm0, %zmm0, %zmm0")
+    variant(avx512-bf16 EXTENDS avx512-vnni FLAGS -mavx512bf16 WHERE AVX512BF16 TRY "vdpbf16ps %zmm0, %zmm0, %zmm0")
+    variant(amx EXTENDS avx512-bf16 FLAGS -mavx512vbmi -mamx-tile -mamx-int8 WHERE AMX_ TRY tilerelease)
 else()
     # None has f16 arithmetic, with which ggml would also sum in f16.
     variant(armv8 FLAGS -march=armv8-a)
-    variant(dotprod EXTENDS armv8 FLAGS -march=armv8.2-a+dotprod WHERE "DOTPROD|ggml_vdotq")
-    variant(i8mm EXTENDS dotprod FLAGS -march=armv8.2-a+dotprod+i8mm WHERE MATMUL_INT8)
+    variant(dotprod EXTENDS armv8 FLAGS -march=armv8.2-a+dotprod WHERE "DOTPROD|ggml_vdotq" TRY "sdot v0.4s, v0.16b, v0.16b")
+    variant(i8mm EXTENDS dotprod FLAGS -march=armv8.2-a+dotprod+i8mm WHERE MATMUL_INT8 TRY "smmla v0.4s, v0.16b, v0.16b")
 endif()

@@ -15,12 +15,14 @@
 
 using Function = void (*)();
 
-// Weak, so that a variant which the compiler could not build is null.
+// Weak, so that a variant which the compiler could not build is null. The one for any CPU must be there.
 #define TL_TABLE(id) extern "C" __attribute__((weak)) const Function tl_table_##id[];
 #ifdef __x86_64__
-TL_TABLE(amx) TL_TABLE(avx512_bf16) TL_TABLE(avx512_vnni) TL_TABLE(avx512) TL_TABLE(avx_vnni) TL_TABLE(avx2) TL_TABLE(x86_64)
+TL_TABLE(amx) TL_TABLE(avx512_bf16) TL_TABLE(avx512_vnni) TL_TABLE(avx512) TL_TABLE(avx_vnni) TL_TABLE(avx2)
+extern "C" const Function tl_table_x86_64[];
 #else
-TL_TABLE(i8mm) TL_TABLE(dotprod) TL_TABLE(armv8)
+TL_TABLE(i8mm) TL_TABLE(dotprod)
+extern "C" const Function tl_table_armv8[];
 #endif
 
 extern "C" {
