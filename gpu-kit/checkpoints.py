@@ -20,12 +20,14 @@ LLAMA_3: dict[str, Any] = {
     "rope_theta": 500000.0,
 }
 
+# For the CPU variants, and for a rehearsal without a card.
+SMALLEST = "llama-tiny"
+
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-1b": LLAMA_3
     | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
     "llama-8b": LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
-    # For a rehearsal without a card.
-    "llama-tiny": LLAMA_3
+    SMALLEST: LLAMA_3
     | {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 4096}
     | {"num_attention_heads": 4, "num_key_value_heads": 2},
 }

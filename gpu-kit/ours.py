@@ -44,34 +44,46 @@ def build_backend(backend: str, work: Path, options: list[str]) -> None:
     shutil.copy(build / f"libtapline-{backend}.so", KIT)
 
 
-def start(arguments: list[str], folder: Path, log: Path) -> tuple[int, dict[str, int]]:
-    """Runs tapline in a folder. Returns its exit status, and its peak memory in bytes."""
+def ask(*arguments: str, folder: Path) -> str:
+    """What a short command prints."""
+    done = subprocess.run([KIT / "tapline", *arguments], cwd=folder, env=environment(folder), capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(f"`tapline {' '.join(arguments)}` has exit status {done.returncode}: {done.stderr.strip()}")
+    return done.stdout
+
+
+def environment(folder: Path) -> dict[str, str]:
+    # Imported models take much room, and should go when the kit's folder does.
+    return os.environ | {"TAPLINE_CACHE": str(folder / "cache")}
+
+
+def start(arguments: list[str], folder: Path, log: Path, variables: dict[str, str], samples: bool) -> tuple[int, dict[str, int]]:
+    """Runs tapline in a folder. Returns its exit status and, if it samples them, its peaks of memory in bytes."""
 
     def on_cards() -> int:
         return sum(int(used) for used in nvidia("memory.used") if used.isdigit()) << 20
 
-    # Imported models take much room, and should go when the kit's folder does.
-    environment = os.environ | {"TAPLINE_CACHE": str(folder / "cache")}
     before, peak = on_cards(), {"host": 0, "GPU": 0}
     with log.open("w") as output:
-        child = subprocess.Popen([KIT / "tapline", *arguments], cwd=folder, env=environment, stdout=output, stderr=output)
-        while child.poll() is None:
+        child = subprocess.Popen([KIT / "tapline", *arguments], cwd=folder, env=environment(folder) | variables, stdout=output, stderr=output)
+        while samples and child.poll() is None:
             # The peak that `wait` reports would include this process's own, from before the child was tapline.
             status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
             sizes = [int(line.split()[1]) << 10 for line in status if line.startswith(("VmHWM", "VmRSS"))]
             peak = {"host": max([peak["host"], *sizes]), "GPU": max(peak["GPU"], on_cards() - before)}
             time.sleep(0.05)
-    return child.returncode, peak
+    return child.wait(), peak
 
 
-def run(name: str, workload: Workload, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Writes the run `folder/name`. Returns its manifest, with its peak memory."""
-    prompts = {"items": [{"token_ids": ids} for ids in workload.prompts]}
+def run(name: str, workload: Workload, settings: dict[str, Any], folder: Path, cpu: str = "") -> dict[str, Any]:
+    """Writes the run `folder/name`, on the CPU variant `cpu` or the best. Returns its manifest, with its peak memory."""
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps({"token_ids": ids}) + "\n" for ids in workload.prompts))
+    prompts = {"file": f"{name}.jsonl"}
     (folder / f"{name}.yaml").write_text(json.dumps(settings | workload.keys | {"prompts": prompts}))
     for earlier in (name, f"{name}.partial"):
         shutil.rmtree(folder / earlier, ignore_errors=True)
     verify = ["--verify", str(workload.verify)] if workload.verify else []
-    status, peak = start(["run", f"{name}.yaml", "--out", name, *verify], folder, folder / f"{name}.log")
+    status, peak = start(["run", f"{name}.yaml", "--out", name, *verify], folder, folder / f"{name}.log", {"TAPLINE_CPU": cpu}, workload.samples_memory)
     # A run that fails only its verification is whole, and the table shows by how much.
     if not (folder / name).exists():
         raise RuntimeError(f"exit status {status}: {last_lines(folder / f'{name}.log')}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from checkpoints import SMALLEST
 from workloads import POINTS
 
 PRECISIONS = ["exact", "fast"]
@@ -63,15 +64,26 @@ def rows(model: str, results: dict[str, Any], bound: float) -> Iterator[list[str
     for name in ("points", "generation"):
         yield row(f"--verify of {name}", name, lambda it, p: judged(it["verified"]["worst"], it["verified"]["passed"], p))
     yield from map(timed, TIMED)
+    yield row("one short prompt, seconds", "start", lambda it, _: f"{it['timings']['run']:.2f}")
     peak = cell("peer-streams", lambda it: amount(it["peak"]))
-    yield row("streams, peak on the GPU", "streams", lambda it, _: amount(it["peak"]["GPU"]), peak)
-    yield row("streams, peak on the host", "streams", lambda it, _: amount(it["peak"]["host"]))
-    yield row("streams, session planned", "streams", lambda it, _: amount(it["memory"]["planned"]))
+    yield row("streams, peak on the GPU", "memory", lambda it, _: amount(it["peak"]["GPU"]), peak)
+    yield row("streams, peak on the host", "memory", lambda it, _: amount(it["peak"]["host"]))
+    yield row("streams, session planned", "memory", lambda it, _: amount(it["memory"]["planned"]))
+
+
+def variant_rows(results: dict[str, Any]) -> Iterator[list[str]]:
+    for step, result in results.items():
+        if step.startswith("cpu/"):
+            _, variant, weights = step.split("/")
+            worst = "ERROR" if "failure" in result else f"{max(result.values()):.1e}"
+            is_over = "failure" not in result and not all(error <= BOUNDS[weights] for error in result.values())
+            yield [SMALLEST, f"all points, CPU variant {variant}, {weights}", worst + " FAILED" * is_over, "", ""]
 
 
 def render(models: list[str], results: dict[str, Any], bound: float) -> str:
     lines = [["Model", "Measure", *(f"tapline, {it}" for it in PRECISIONS), "Transformers, bf16"], ["---"] * 5]
     lines += [[model, *row] for model in models for row in rows(model, results, bound)]
+    lines += variant_rows(results)
     widths = [max(len(line[column]) for line in lines) for column in range(5)]
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
     failures = [f"\n{step}: {result['failure']}" for step, result in results.items() if "failure" in result]

@@ -66,6 +66,7 @@ def rate(model: Any, workload: Workload) -> dict[str, float]:
     """Tokens generated or prompts read in a second. Reading is tuned, and gets the better of two batch sizes."""
     on_gpu = model.device.type == "cuda"
     if on_gpu:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     prompts = workload.prompts
     if "generate" in workload.keys:

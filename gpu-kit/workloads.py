@@ -15,6 +15,8 @@ class Workload:
     keys: dict[str, Any]
     # How many prompts `--verify` runs again.
     verify: int = 0
+    # Sampling slows a run down, so no timed one does.
+    samples_memory: bool = False
 
 
 def some_layers(shape: dict[str, Any]) -> list[int]:
@@ -36,7 +38,7 @@ def generating(tokens: int) -> dict[str, Any]:
 
 
 def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
-    """The first three check values. The rest are those of `make bench`, with `scale` times the prompts to read."""
+    """The first three check values. The next five are those of `make bench`, with `scale` times the prompts to read."""
     numbers = random.Random(0)
 
     def text(length: int) -> list[int]:
@@ -56,6 +58,7 @@ def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
     }
     steer = {"s": {"vector": "vector.npy", "layers": middle_layer(shape)}}
     last, every = ({"capture": {"x": {"layers": middle_layer(shape), "tokens": it}}} for it in ("last", "prompt"))
+    streams = [[BEGIN, *request, *text(8)] for _ in range(16)]
     return {
         "points": Workload([*short, [BEGIN, *text(999)]], {"capture": points}, verify=4),
         "steering": Workload(short, {"steer": steer, "capture": {"x": {"layers": -1, "tokens": "prompt"}}}),
@@ -63,6 +66,8 @@ def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
         "statements": Workload([[BEGIN, *it] for it in statements], last),
         "instruction": Workload([[BEGIN, *instruction, *it] for it in statements], last),
         "windows": Workload([text(256) for _ in range(max(1, round(32 * scale)))], every),
-        "streams": Workload([[BEGIN, *request, *text(8)] for _ in range(16)], generating(64)),
+        "streams": Workload(streams, generating(64)),
         "one-stream": Workload([[BEGIN, *request]], generating(128)),
+        "start": Workload(short[:1], last),
+        "memory": Workload(streams, generating(64), samples_memory=True),
     }
