@@ -22,6 +22,7 @@ pub mod output;
 mod pipeline;
 mod plugin;
 pub mod prompt;
+mod python_json;
 mod run;
 mod server;
 mod units;

@@ -1,11 +1,13 @@
 //! tapline's own cache: imported models, compiled plugins, and the hashes of large files.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
+use tempfile::TempPath;
 
 use super::Error;
 
@@ -20,8 +22,32 @@ pub fn folder(name: &str) -> Result<PathBuf, Error> {
 
 /// Waits until no other process is at work on something of this name, and keeps others out until it is dropped.
 pub(super) fn lock(name: &str) -> Result<File, Error> {
-    let path = folder("locks")?.join(name.replace('/', "--"));
-    File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(Error::file(&path))
+    lock_file(&folder("locks")?.join(name.replace('/', "--")))
+}
+
+/// A lock only saves doing the work twice, so on a file system without locks the work goes ahead.
+pub(super) fn lock_file(path: &Path) -> Result<File, Error> {
+    let file = File::create(path).map_err(Error::file(path))?;
+    if let Err(error) = file.lock() {
+        tracing::debug!("cannot lock {}: {error}", path.display());
+    }
+    Ok(file)
+}
+
+/// An empty file beside `path` with a name of its own, which is removed unless it is persisted.
+/// This also removes any that a killed process left there.
+pub(super) fn unfinished(path: &Path) -> Result<TempPath, Error> {
+    const ABANDONED: Duration = Duration::from_secs(3600);
+    let folder = path.parent().unwrap_or(path);
+    for entry in fs::read_dir(folder).map_err(Error::file(folder))?.flatten() {
+        let age = entry.metadata().and_then(|about| about.modified()).ok().and_then(|time| time.elapsed().ok());
+        if entry.path().extension().is_some_and(|it| it == "partial") && age.is_some_and(|age| age > ABANDONED) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let file =
+        tempfile::Builder::new().suffix(".partial").permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+    Ok(file.map_err(Error::file(folder))?.into_temp_path())
 }
 
 /// A key that changes whenever one of the files does, without reading them.
@@ -43,13 +69,18 @@ pub fn sha256(files: &[PathBuf]) -> Result<String, Error> {
     if let Some(hash) = note.as_ref().and_then(|note| fs::read_to_string(note).ok()).filter(|hash| hash.len() == 64) {
         return Ok(hash);
     }
-    let mut hasher = Sha256::new();
-    for path in files {
-        hash_file(path, &mut hasher).map_err(Error::file(path))?;
-    }
-    let hash = hex(&hasher.finalize());
+    let hash = hash_files(files)?;
     note.inspect(|note| drop(fs::write(note, &hash)));
     Ok(hash)
+}
+
+/// The same, read anew.
+pub(super) fn hash_files(files: &[impl AsRef<Path>]) -> Result<String, Error> {
+    let mut hasher = Sha256::new();
+    for path in files.iter().map(AsRef::as_ref) {
+        hash_file(path, &mut hasher).map_err(Error::file(path))?;
+    }
+    Ok(hex(&hasher.finalize()))
 }
 
 /// The SHA-256 of some bytes.

@@ -138,10 +138,12 @@ fn import(files: &mut dyn Files, weights: Weights, progress: &OnProgress) -> Res
         let _lock = cache::lock(&name)?;
         if !path.exists() {
             tracing::debug!("importing {name}");
-            let unfinished = path.with_extension("partial");
-            let written = write(&unfinished, blueprint, metadata()?, &shards, weights, progress);
-            written.inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
-            fs::rename(&unfinished, &path).map_err(Error::file(&path))?;
+            let unfinished = cache::unfinished(&path)?;
+            write(&unfinished, blueprint, metadata()?, &shards, weights, progress)?;
+            // Without locks another process may have finished first, and have the file in use.
+            if !path.exists() {
+                unfinished.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
+            }
         }
         Ok(path)
     };

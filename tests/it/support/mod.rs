@@ -3,6 +3,7 @@
 pub mod host;
 #[cfg(all(target_os = "linux", not(any(feature = "cuda", feature = "vulkan"))))]
 pub mod mock_gpu;
+pub mod mock_hub;
 pub mod tiny;
 
 use std::fs;
@@ -98,7 +99,7 @@ impl Work {
         self.env.push((variable.into(), value.into()));
     }
 
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(target_os = "linux")]
     pub fn run_with(&mut self, program: &[&str]) {
         self.program = program.iter().map(|word| word.to_string()).collect();
     }
