@@ -8,6 +8,7 @@ use serde_json::json;
 use crate::client::Host;
 use crate::generation::{stories, story_pipeline};
 use crate::harness::{Bench, SMOL, memory};
+use crate::memory::token_ids;
 
 pub fn streams(bench: &Bench) {
     bench.write("stories.yaml", &story_pipeline().to_string());
@@ -93,4 +94,38 @@ pub fn soak(bench: &Bench, minutes: u64) {
         tenths[9] / tenths[2]
     );
     println!("  {requests:?} requests, {} edits, {} model loads", samples.len(), host.metric("model_loads_total"));
+}
+
+/// A request of 2,000 tokens beside a stream: its time against its time alone, and the stream's longest gap.
+pub fn neighbours(bench: &Bench) {
+    let mut endless = story_pipeline();
+    endless["generate"]["max_tokens"] = 4000.into();
+    bench.write("stories.yaml", &endless.to_string());
+    for (name, layer) in [("shallow", 0), ("deep", -1)] {
+        let pipeline = json!({"model": endless["model"], "capture": {"x": {"layers": layer}}});
+        bench.write(&format!("{name}.yaml"), &pipeline.to_string());
+        let mut longest_gap = 0.0f64;
+        bench.compare(&format!("2,000 tokens for layer {layer}, beside a stream against alone"), "s", || {
+            // A host of its own, so that each request pays for growing the session.
+            let read = |host: &Host| {
+                let clock = Instant::now();
+                host.run(name, json!({"prompts": [{"token_ids": token_ids(0, 2000)}]})).json(200);
+                clock.elapsed().as_secs_f64()
+            };
+            let alone = read(&Host::start(bench.serve()));
+            let host = Host::start(bench.serve());
+            let mut tokens = host.stream("stories", json!({"prompts": stories(1)})).filter(|(name, _)| name == "token");
+            tokens.nth(4);
+            std::thread::scope(|scope| {
+                let reading = scope.spawn(|| read(&host));
+                while !reading.is_finished() {
+                    let clock = Instant::now();
+                    tokens.next().unwrap();
+                    longest_gap = longest_gap.max(clock.elapsed().as_secs_f64());
+                }
+                [reading.join().unwrap(), alone]
+            })
+        });
+        println!("  the stream's longest gap between tokens: {longest_gap:.2} s");
+    }
 }

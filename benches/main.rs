@@ -51,6 +51,7 @@ enum Name {
     Windows,
     Streams,
     OneStream,
+    Neighbours,
     Start,
     Scale,
     Dump,
@@ -85,6 +86,7 @@ fn main() {
             Name::PluginCall => plugins::call(&bench),
             Name::PluginStart => plugins::start(&bench),
             Name::HostStreams => host::streams(&bench),
+            Name::Neighbours => host::neighbours(&bench),
             Name::Reload => host::reload(&bench),
             Name::Soak => host::soak(&bench, arguments.minutes.max(1)),
         }

@@ -7,7 +7,7 @@ use crate::generation::story_pipeline;
 use crate::harness::{Bench, SMOL, memory};
 
 /// No two prompts begin alike, so nothing is shared.
-fn token_ids(seed: usize, length: usize) -> Vec<usize> {
+pub fn token_ids(seed: usize, length: usize) -> Vec<usize> {
     (0..length).map(|position| 1000 + (seed * 977 + position * 31) % 40_000).collect()
 }
 

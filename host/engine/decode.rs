@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::pace::Pace;
 use super::resize::Sizes;
 use super::router::Router;
 use super::running::{Computed, Running, Shortcuts, Then};
@@ -85,6 +87,7 @@ pub struct Engine {
     /// The last events of tasks that did not fit, for the next step to return.
     pub(super) failures: Vec<Event>,
     pub(super) stats: Stats,
+    pace: Pace,
 }
 
 impl Engine {
@@ -105,6 +108,7 @@ impl Engine {
             tasks: BTreeMap::new(),
             failures: Vec::new(),
             stats: Stats::default(),
+            pace: Pace::default(),
         })
     }
 
@@ -202,6 +206,11 @@ impl Engine {
         !self.failures.is_empty() || self.tasks.keys().any(|task| !self.scheduler.is_paused(task.job))
     }
 
+    /// While one job generates beside another, keeps each step to about this long. Steps then depend on timing.
+    pub(crate) fn pace(&mut self, step: Duration) {
+        self.pace.step = Some(step);
+    }
+
     /// The number of tasks that are left.
     pub(crate) fn tasks(&self) -> usize {
         self.tasks.len()
@@ -224,7 +233,7 @@ impl Engine {
         if !self.failures.is_empty() {
             return Ok(std::mem::take(&mut self.failures));
         }
-        let Some(mut step) = self.scheduler.step() else { return Ok(Vec::new()) };
+        let Some(mut step) = self.scheduler.step(|depth| self.pace.rows(depth)) else { return Ok(Vec::new()) };
         let unknown = || Error::Decode("the scheduler and the engine disagree".into());
 
         self.prepare(&mut step)?;
@@ -309,7 +318,14 @@ impl Engine {
         session.narrow_head(self.sizer.narrows_head && !router.reads_head());
         let exit = self.sizer.model.graph()?.nodes().get(step.depth.0);
         exit.inspect(|node| router.exit_at(&node.address));
+        let clock = Instant::now();
         session.arm(&mut router).decode_rows(&step.rows)?;
+        self.pace.record(step.depth, step.rows.len(), clock.elapsed());
+        tracing::trace!(
+            "a step of {} rows {}",
+            step.rows.len(),
+            if exit.is_some() { "left early" } else { "ran to the end" }
+        );
 
         self.stats.steps += 1;
         self.stats.memory.allocated = self.stats.memory.allocated.max(session.allocated_bytes());

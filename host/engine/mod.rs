@@ -11,6 +11,7 @@ mod generate;
 mod job;
 mod options;
 mod outcome;
+mod pace;
 mod parts;
 mod pick;
 mod plan;

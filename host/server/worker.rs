@@ -21,6 +21,8 @@ const BACKLOG: usize = 32 << 20;
 const STEP: usize = BACKLOG / 8;
 /// Slots in a cache cost little, and with this many a full queue of chats all run at once.
 const SEQUENCES: usize = 64;
+/// How long a step of one job's prompts should hold up another's streams.
+const PACE: Duration = Duration::from_millis(150);
 
 /// What a job's thread is woken by.
 pub enum Delivery {
@@ -114,6 +116,7 @@ impl Pools {
         for _ in 0..self.workers {
             let (commands, inbox) = mpsc::channel();
             let mut engine = Engine::drafting(model, options.clone(), draft.clone())?;
+            engine.pace(PACE);
             if options.memory.is_none() {
                 engine.prefer_cap(engine.cap() / self.workers as u64);
             }

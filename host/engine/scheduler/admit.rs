@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::cells::Cell;
 use super::sequence::Resident;
-use super::{Building, Edit, Scheduler, Sequence};
+use super::{Building, Edit, Scheduler, Sequence, Turn};
 
 /// Cells left free for each growing sequence when admitting, so that a newcomer is not evicted at once.
 const HEADROOM: usize = 32;
@@ -14,10 +14,11 @@ impl Scheduler {
         self.residents.iter().filter(|resident| resident.sequence.id.job == job).count()
     }
 
-    /// Evicts the youngest sequence of the job with the most slots, if a job with far fewer waits.
-    pub(super) fn rebalance(&mut self) {
+    /// Evicts the youngest sequence of the job with the most slots, if a job with far fewer waits and has its turn.
+    pub(super) fn rebalance(&mut self, turn: &Turn) {
         let waits = |job: &u64| !self.is_paused(*job) && self.waiting.get(job).is_some_and(|queue| !queue.is_empty());
-        let Some(starved) = self.starved.filter(waits) else { return };
+        self.starved = self.starved.filter(waits);
+        let Some(starved) = self.starved.filter(|job| turn.jobs.contains(job)) else { return };
         let holdings = self.residents.iter().map(|resident| self.held_by(resident.sequence.id.job));
         match holdings.enumerate().max_by_key(|&(_, held)| held) {
             Some((richest, held)) if held >= self.held_by(starved) + 2 => self.evict(richest),
@@ -28,21 +29,23 @@ impl Scheduler {
     /// Gives a slot to the next sequence of the job that holds the fewest, if it is worth it.
     pub(super) fn admit(&mut self, building: &Building) -> bool {
         self.waiting.retain(|_, queue| !queue.is_empty());
-        self.starved = None;
-        let jobs = self.waiting.keys().copied().filter(|&job| !self.is_paused(job));
-        let Some(job) = jobs.min_by_key(|&job| (building.is_full_for(job, self.limits), self.held_by(job))) else {
+        self.starved.take_if(|job| building.turn.jobs.contains(job));
+        let jobs = self.waiting.keys().copied().filter(|job| building.turn.jobs.contains(job));
+        let Some(job) = jobs.min_by_key(|&job| (building.is_full_for(job), self.held_by(job))) else { return false };
+        // Room that comes free is left for a poorer job whose turn is yet to come.
+        if self.starved.is_some_and(|starved| self.held_by(starved) < self.held_by(job)) {
             return false;
-        };
+        }
         let Some(sequence) = self.waiting.get_mut(&job).and_then(VecDeque::pop_front) else { return false };
         let refused = self.seat(sequence, building).err();
         let admitted = refused.is_none();
-        self.starved = Some(job).filter(|_| !admitted && !building.is_full_for(job, self.limits));
+        self.starved = Some(job).filter(|_| !admitted && !building.is_full_for(job)).or(self.starved);
         refused.into_iter().for_each(|sequence| self.waiting.entry(job).or_default().push_front(sequence));
         admitted
     }
 
     fn seat(&mut self, sequence: Sequence, building: &Building) -> Result<(), Sequence> {
-        let is_full = building.is_full_for(sequence.id.job, self.limits);
+        let is_full = building.is_full_for(sequence.id.job);
         loop {
             let reusable =
                 self.residents.iter().filter(|_| self.limits.share).map(|resident| resident.reusable_by(&sequence));

@@ -12,7 +12,7 @@
 //! - The cache never overflows. When it is full the youngest sequence is evicted and later
 //!   recomputed, so the oldest always advances.
 //! - A paused job gets no rows, and gives up its slots and cells to whoever needs them.
-//! - Jobs share a step's rows evenly, as far as each has use for them.
+//! - Only jobs of one depth share a step. They share its rows evenly, as far as each has use for them.
 //! - A job that finds no room takes it from one that holds at least two slots more.
 
 mod admit;
@@ -21,12 +21,14 @@ mod resize;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use self::cells::{Cell, Cells};
 pub use self::sequence::Sequence;
 use self::sequence::{Key, Resident};
+use self::turn::Turn;
 use super::TaskId;
 use super::site::Depth;
 use crate::llama::{Keep, Row, Token};
@@ -102,14 +104,16 @@ struct Building {
     step: Step,
     /// Its rows, by the cell before them, their key and their depth.
     tree: HashMap<(Option<Cell>, Key, Depth), (usize, Cell)>,
-    /// The most rows for one job, and how many each has.
-    share: usize,
+    turn: Turn,
+    /// The rows that each job has.
     taken: HashMap<u64, usize>,
 }
 
 impl Building {
-    fn is_full_for(&self, job: u64, limits: Limits) -> bool {
-        self.step.rows.len() >= limits.rows || self.taken.get(&job).is_some_and(|&rows| rows >= self.share)
+    fn is_full_for(&self, job: u64) -> bool {
+        !self.turn.jobs.contains(&job)
+            || self.step.rows.len() >= self.turn.rows
+            || self.taken.get(&job).is_some_and(|&rows| rows >= self.turn.share)
     }
 }
 
@@ -126,8 +130,9 @@ pub struct Scheduler {
     /// Evicted while idle. They queue again when extended.
     parked: HashMap<TaskId, Sequence>,
     paused: BTreeSet<u64>,
-    /// The job that found no slot or no cells in the last step.
+    /// The job that found no slot or no cells in its last turn.
     starved: Option<u64>,
+    last_turn: Option<Depth>,
     edits: Vec<Edit>,
 }
 
@@ -143,6 +148,7 @@ impl Scheduler {
             parked: HashMap::new(),
             paused: BTreeSet::new(),
             starved: None,
+            last_turn: None,
             edits: Vec::new(),
         }
     }
@@ -190,13 +196,17 @@ impl Scheduler {
         }
     }
 
-    /// The next step, or `None` if no sequence has tokens to feed.
-    pub fn step(&mut self) -> Option<Step> {
-        let step = Step { edits: Vec::new(), rows: Vec::new(), owners: Vec::new(), spans: Vec::new(), depth: Depth(0) };
-
+    /// The next step, or `None` if no sequence has tokens to feed. See [`turns`](Self::turns) for `pace`.
+    pub fn step(&mut self, pace: impl Fn(Depth) -> usize) -> Option<Step> {
         self.residents.iter_mut().for_each(|resident| resident.settled = resident.cells.len());
-        self.rebalance();
-        let mut building = Building { step, tree: HashMap::new(), share: self.share(), taken: HashMap::new() };
+        self.turns(pace).into_iter().find_map(|turn| self.step_for(turn))
+    }
+
+    fn step_for(&mut self, turn: Turn) -> Option<Step> {
+        let step = Step { edits: Vec::new(), rows: Vec::new(), owners: Vec::new(), spans: Vec::new(), depth: Depth(0) };
+        self.last_turn = Some(turn.depth);
+        self.rebalance(&turn);
+        let mut building = Building { step, tree: HashMap::new(), turn, taken: HashMap::new() };
         let mut index = 0;
         while index < self.residents.len() {
             index = self.feed(index, &mut building) + 1;
@@ -260,15 +270,19 @@ impl Scheduler {
         let Sequence { id, wanted_from, depth, .. } = self.residents[index].sequence;
         let mut span =
             Span { id, slot: self.residents[index].slot, start: wanted_from, rows: Vec::new(), draft: Vec::new() };
-        while !self.is_paused(id.job) {
+        while building.turn.jobs.contains(&id.job) {
             let resident = &self.residents[index];
+            let is_full = match building.turn.is_paced && resident.is_streaming() {
+                true => building.step.rows.len() >= self.limits.rows,
+                false => building.is_full_for(id.job),
+            };
             let position = resident.cells.len();
             let Some((token, mark)) = resident.sequence.key(position) else { break };
             let (key, block) =
                 ((resident.cells.last().copied(), (token, mark), depth), resident.sequence.block(position));
             let (row, cell) = match building.tree.get(&key) {
                 Some(&shared) => shared,
-                None if position == block.start && building.is_full_for(id.job, self.limits) => break,
+                None if position == block.start && is_full => break,
                 None if !self.make_room(&mut index, block.end - position) => break,
                 None => {
                     *building.taken.entry(id.job).or_default() += 1;
@@ -310,28 +324,6 @@ impl Scheduler {
         self.residents
             .iter()
             .rposition(|resident| rests(&resident.sequence) && resident.settled == resident.cells.len())
-    }
-
-    /// The most rows that one job may have of the next step: what modest jobs leave, divided among the rest.
-    fn share(&self) -> usize {
-        let mut demands = BTreeMap::<u64, usize>::new();
-        let resident = self.residents.iter().map(|it| (it.sequence.id.job, it.sequence.tokens.len() - it.cells.len()));
-        let waiting = self
-            .waiting
-            .values()
-            .flat_map(|queue| queue.iter().take(self.limits.rows))
-            .map(|it| (it.id.job, it.tokens.len()));
-        resident
-            .chain(waiting)
-            .filter(|(job, _)| !self.is_paused(*job))
-            .for_each(|(job, rows)| *demands.entry(job).or_default() += rows);
-        let (mut demands, mut rows) = (Vec::from_iter(demands.into_values()), self.limits.rows);
-        demands.sort_unstable_by(|a, b| b.cmp(a));
-        while let Some(&least) = demands.last().filter(|&&least| least * demands.len() < rows) {
-            rows -= least;
-            demands.pop();
-        }
-        if demands.is_empty() { usize::MAX } else { rows.div_ceil(demands.len()) }
     }
 
     fn drop_donor(&mut self) {

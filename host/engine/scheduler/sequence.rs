@@ -58,6 +58,11 @@ pub struct Resident {
 }
 
 impl Resident {
+    /// Whether it generates, and has only its latest token left to feed.
+    pub fn is_streaming(&self) -> bool {
+        self.sequence.grows && !self.cells.is_empty() && self.cells.len() + 1 == self.sequence.tokens.len()
+    }
+
     /// How many of this one's cached tokens `other` can start from.
     pub fn reusable_by(&self, other: &Sequence) -> usize {
         let is_usable = self.sequence.depth >= other.depth && !self.has_slid;

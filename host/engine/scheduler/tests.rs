@@ -103,7 +103,7 @@ fn check(mut limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: 
         scheduler.pause(paused.clone());
         let is_due = |case: &Case| case.arrival <= time && !paused.contains(&case.sequence.id.job);
         let has_work = live.values().any(|(case, _)| is_due(case) && !case.sequence.is_idle());
-        let step = scheduler.step();
+        let step = scheduler.step(|_| if time % 3 == 0 { 2 } else { usize::MAX });
         assert_eq!(step.is_some(), has_work, "work is never left waiting on an empty step");
         if let Some(mut step) = step {
             // Guesses that are always wrong, for every third prompt.
@@ -216,7 +216,7 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
     let mut served = Vec::new();
     for time in 0..6 {
         scheduler.submit((0..9).filter(|_| time == 1).map(|prompt| sequence(1, prompt)).collect());
-        let spans = scheduler.step().unwrap().spans;
+        let spans = scheduler.step(|_| usize::MAX).unwrap().spans;
         spans.iter().for_each(|span| scheduler.extend(span.id, &[0]));
         served.push(spans.iter().filter(|span| span.id.job == 1).count());
     }
@@ -227,8 +227,41 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
 fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
     let mut scheduler = Scheduler::new(Limits { rows: 16, slots: 4, cells: 1000, share: true, window: usize::MAX });
     scheduler.submit(vec![plain(TaskId { job: 0, prompt: 0 }, vec![1; 500])]);
-    scheduler.step();
+    scheduler.step(|_| usize::MAX);
     scheduler.submit(vec![plain(TaskId { job: 1, prompt: 0 }, vec![2; 11])]);
-    let mut rows = || Vec::from_iter(scheduler.step().unwrap().spans.iter().map(|span| span.rows.len()));
+    let mut rows = || Vec::from_iter(scheduler.step(|_| usize::MAX).unwrap().spans.iter().map(|span| span.rows.len()));
     assert_eq!([rows(), rows(), rows()], [vec![8, 8], vec![13, 3], vec![16]]);
+}
+
+#[test]
+fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_steps() {
+    for (depth, expected) in [(1, [(1, 8), (9, 1), (1, 8), (9, 1)]), (9, [(9, 9); 4])] {
+        let mut scheduler = Scheduler::new(Limits { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+        let (stream, long) = (TaskId { job: 1, prompt: 0 }, TaskId { job: 0, prompt: 0 });
+        scheduler.submit(vec![Sequence { grows: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
+        scheduler.step(|_| 8);
+        scheduler.extend(stream, &[0]);
+        scheduler.submit(vec![Sequence { depth: Depth(depth), ..plain(long, vec![2; 500]) }]);
+        let steps = [(); 4].map(|()| {
+            let step = scheduler.step(|_| 8).unwrap();
+            step.spans.iter().filter(|span| span.id == stream).for_each(|_| scheduler.extend(stream, &[0]));
+            (step.depth.0, step.rows.len())
+        });
+        assert_eq!(steps, expected);
+    }
+}
+
+#[test]
+fn a_shallow_newcomer_gets_a_slot_of_a_deep_job_that_holds_them_all() {
+    let mut scheduler = Scheduler::new(Limits { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let deep =
+        |prompt| Sequence { grows: true, depth: Depth(9), ..plain(TaskId { job: 0, prompt }, vec![prompt as Token]) };
+    scheduler.submit((0..9).map(deep).collect());
+    let jobs = [0, 1, 2].map(|time| {
+        scheduler.submit(Vec::from_iter((time == 1).then(|| plain(TaskId { job: 1, prompt: 0 }, vec![20]))));
+        let spans = scheduler.step(|_| usize::MAX).unwrap().spans;
+        spans.iter().for_each(|span| scheduler.extend(span.id, &[0]));
+        spans[0].id.job
+    });
+    assert_eq!(jobs, [0, 0, 1]);
 }

@@ -8,8 +8,9 @@ use crate::support::*;
 const ENDLESS: &str = "generate: {}\ncapture: {x: {layers: all, tokens: generated}}\n";
 
 #[test]
-fn a_capture_job_joins_a_generating_one_and_neither_changes_the_other() {
-    let work = Work::new();
+fn a_capture_job_keeps_its_early_exit_beside_a_generating_one_and_neither_changes_the_other() {
+    let mut work = Work::new();
+    work.set_env("TAPLINE_LOG", "tapline::engine=trace");
     let model = format!("model: {{source: '{SMOL}', weights: f32}}\n");
     let chat = format!(
         "{model}prompts: {{chat: true}}\ngenerate: {{max_tokens: 60}}\ncapture: {{x: {{layers: -1, tokens: generated}}}}"
@@ -26,7 +27,11 @@ fn a_capture_job_joins_a_generating_one_and_neither_changes_the_other() {
     let mut events = host.stream("chat", json!({"prompts": story}));
     events.find(|(name, _)| name == "token");
     let beside = host.run("read", json!({"prompts": texts})).json(200);
-    assert!(host.metric("sequences") > 0 && host.metric("shared_steps_total") > 0);
+    assert!(host.metric("sequences") > 0);
+    host.wait_for("a step that leaves early", || host.log().contains("left early"));
+    // A job that needs every layer shares the stream's steps.
+    host.run("chat", json!({"prompts": ["Hi"], "max_tokens": 2})).json(200);
+    assert!(host.metric("shared_steps_total") > 0);
     let events = Vec::from_iter(events);
     assert_eq!(host.metric("model_loads_total"), 1);
     drop(host);

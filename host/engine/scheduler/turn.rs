@@ -1,0 +1,82 @@
+//! Which jobs a step is for, and how many rows each may have.
+//!
+//! A pass runs to its deepest row. So only jobs of one depth share a step, and the depths take turns.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Scheduler;
+use crate::engine::site::Depth;
+
+pub(super) struct Turn {
+    pub depth: Depth,
+    pub jobs: BTreeSet<u64>,
+    /// The most rows for all its jobs, and for one of them.
+    pub rows: usize,
+    pub share: usize,
+    /// Whether those are lowered for the sake of streams, whose own next tokens then go in regardless.
+    pub is_paced: bool,
+}
+
+/// What a job could use of a step.
+#[derive(Clone, Copy)]
+struct Demand {
+    rows: usize,
+    /// Its sequences that generate.
+    streams: usize,
+    depth: Depth,
+}
+
+impl Scheduler {
+    /// A turn for each depth that has work, in the order in which they are due.
+    ///
+    /// While one job generates beside another, a step of some depth gets only `pace(depth)` rows of prompts.
+    pub(super) fn turns(&self, pace: impl Fn(Depth) -> usize) -> Vec<Turn> {
+        let demands = self.demands();
+        let keeps_streams_going = demands.len() > 1 && demands.values().any(|demand| demand.streams > 0);
+        let turn = |depth: Depth| {
+            let jobs = Vec::from_iter(demands.iter().filter(|(_, demand)| demand.depth == depth));
+            let streams = jobs.iter().map(|(_, demand)| demand.streams).sum();
+            let paced = if keeps_streams_going { pace(depth).max(1).saturating_add(streams) } else { usize::MAX };
+            let rows = self.limits.rows.min(paced);
+            let share = share(jobs.iter().map(|(_, demand)| demand.rows).collect(), rows);
+            Turn {
+                depth,
+                jobs: jobs.iter().map(|(job, _)| **job).collect(),
+                rows,
+                share,
+                is_paced: rows < self.limits.rows,
+            }
+        };
+        let mut depths = Vec::from_iter(BTreeSet::from_iter(demands.values().map(|demand| demand.depth)));
+        let served = depths.partition_point(|&depth| Some(depth) <= self.last_turn);
+        depths.rotate_left(served);
+        depths.into_iter().map(turn).collect()
+    }
+
+    /// Those of the jobs that have work and are not paused.
+    fn demands(&self) -> BTreeMap<u64, Demand> {
+        let resident = self.residents.iter().map(|it| (&it.sequence, it.cells.len(), it.is_streaming()));
+        let waiting = self.waiting.values().flat_map(|queue| queue.iter().take(self.limits.rows));
+        let mut demands = BTreeMap::new();
+        for (sequence, fed, is_streaming) in resident.chain(waiting.map(|it| (it, 0, false))) {
+            if fed < sequence.tokens.len() && !self.is_paused(sequence.id.job) {
+                let demand =
+                    demands.entry(sequence.id.job).or_insert(Demand { rows: 0, streams: 0, depth: sequence.depth });
+                demand.rows += sequence.tokens.len() - fed;
+                demand.streams += usize::from(is_streaming);
+                demand.depth = demand.depth.max(sequence.depth);
+            }
+        }
+        demands
+    }
+}
+
+/// The most rows that one job may have: what modest jobs leave, divided among the rest.
+fn share(mut demands: Vec<usize>, mut rows: usize) -> usize {
+    demands.sort_unstable_by(|a, b| b.cmp(a));
+    while let Some(&least) = demands.last().filter(|&&least| least * demands.len() < rows) {
+        rows -= least;
+        demands.pop();
+    }
+    if demands.is_empty() { usize::MAX } else { rows.div_ceil(demands.len()) }
+}
