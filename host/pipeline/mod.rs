@@ -45,7 +45,7 @@ use crate::llama::{self, Draft, Model};
 
 use crate::output::{CaptureInfo, Files};
 use crate::plugin::Declaration;
-use crate::prompt::{ChatUse, DEFAULT_COLUMNS, Recipe};
+use crate::prompt::{ChatUse, DEFAULT_COLUMNS, Recipe, Variants};
 use crate::units::Time;
 
 /// A pipeline that is sound as far as can be told without its model.
@@ -56,6 +56,7 @@ pub struct Pipeline {
     spec: Spec,
     model: ModelChoice,
     recipe: Recipe,
+    variants: Variants,
     wiring: Wiring,
     sources: Sources,
     has_seed: bool,
@@ -151,6 +152,7 @@ impl Pipeline {
             ),
         };
         let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"))?;
+        let variants = prompts::variants(&spec.prompts, &at.key("prompts"))?;
         let wiring = plugins::wiring(&spec, folder_of(path), &at)?;
         wiring.plugins.iter().flat_map(Declaration::paths).for_each(|path| sources.note(path));
         Ok(Self {
@@ -159,6 +161,7 @@ impl Pipeline {
             spec,
             model,
             recipe,
+            variants,
             wiring,
             sources,
             has_seed,
@@ -207,14 +210,26 @@ impl Pipeline {
         self.spec.on_error == OnError::Skip
     }
 
+    /// The prompts that it makes of each row.
+    pub(crate) fn variants(&self) -> &Variants {
+        &self.variants
+    }
+
     /// Finds its rows.
     pub fn input(&self) -> Result<Input, Problem> {
-        let mut wanted =
-            self.recipe.template.as_ref().map_or(DEFAULT_COLUMNS.map(String::from).into(), |it| it.columns().to_vec());
+        let mut wanted = match (&self.recipe.messages, &self.recipe.template) {
+            (Some(messages), _) => vec![messages.clone()],
+            (_, Some(template)) => template.columns().to_vec(),
+            _ => DEFAULT_COLUMNS.map(String::from).into(),
+        };
         wanted.extend(self.templates().into_iter().flat_map(|(_, template)| template.columns().to_vec()));
+        // The file need not have what the variants add, and must have what they are made from.
+        wanted.retain(|name| self.variants.columns().all(|added| added != name));
+        wanted.extend(self.variants.0.values().flat_map(IndexMap::values).flat_map(|it| it.columns().to_vec()));
         prompts::input(
             &self.spec.prompts,
             &wanted,
+            &self.variants,
             folder_of(&self.path),
             &self.sources,
             &Cursor::new(&self.root).key("prompts"),

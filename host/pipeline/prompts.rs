@@ -9,12 +9,20 @@ use super::yaml::Shape;
 use super::{Companions, Problem, Sources};
 use crate::llama::{Model, Special};
 use crate::prompt::{
-    Chat, ChatTemplate, ChatUse, Media, MediaItem, Recipe, Record, Template, Window, decode_media, thought_markers,
+    Chat, ChatTemplate, ChatUse, Media, MediaItem, Recipe, Record, Template, Variants, Window, decode_media,
+    thought_markers,
 };
+
+const MAX_VARIANTS: usize = 1000;
 
 /// All but `chat`, `media` and `window`, which need the model.
 pub fn recipe(spec: &PromptsSpec, at: &Cursor) -> Result<Recipe, Problem> {
+    let others = [("template", spec.template.is_some()), ("chat", matches!(spec.chat, Some(Shape::Scalar(false))))];
+    if spec.messages.is_some() {
+        at.forbid(&others, "like this with `messages`, which makes each row a chat")?;
+    }
     Ok(Recipe {
+        messages: spec.messages.clone(),
         template: at.key("template").check(spec.template.as_deref().map(Template::new).transpose())?,
         chat: ChatUse::default(),
         id: spec.id.clone(),
@@ -25,6 +33,26 @@ pub fn recipe(spec: &PromptsSpec, at: &Cursor) -> Result<Recipe, Problem> {
     })
 }
 
+pub fn variants(spec: &PromptsSpec, at: &Cursor) -> Result<Variants, Problem> {
+    let Some(written) = &spec.variants else { return Ok(Variants::default()) };
+    at.forbid(&[("window", spec.window.is_some())], "with `variants`")?;
+    let (at, mut variants) = (at.key("variants"), Variants::default());
+    if !(1..=MAX_VARIANTS).contains(&written.len()) {
+        return Err(at.problem(format!("there must be from 1 to {MAX_VARIANTS} variants")));
+    }
+    for (name, columns) in written {
+        let at = at.key(name);
+        at.forbid(
+            &[Variants::NAME, Variants::ROW].map(|it| (it, columns.contains_key(it))),
+            "here, since tapline adds it",
+        )?;
+        let compiled =
+            columns.iter().map(|(column, source)| Ok((column.clone(), at.key(column).check(Template::new(source))?)));
+        variants.0.insert(name.clone(), compiled.collect::<Result<_, Problem>>()?);
+    }
+    Ok(variants)
+}
+
 pub fn chat(
     spec: &PromptsSpec,
     model: &Model,
@@ -32,7 +60,7 @@ pub fn chat(
     sources: &Sources,
     at: &Cursor,
 ) -> Result<ChatUse, Problem> {
-    let ChatSpec { system, thinking, template, tools } = match &spec.chat {
+    let ChatSpec { system, thinking, template, tools, reply, variables } = match &spec.chat {
         None => return Ok(ChatUse::ForMessages),
         Some(Shape::Scalar(false)) => return Ok(ChatUse::Never),
         Some(Shape::Map(chat)) => chat.clone(),
@@ -56,11 +84,19 @@ pub fn chat(
         ("tools", tools.is_some() && !source.contains("tools")),
     ];
     at.forbid(&ignored, "with this chat template, which would ignore it")?;
+    let variables = variables.unwrap_or_default();
+    let ours = ["messages", "tools", "add_generation_prompt"].into_iter().chain(thinking.map(|_| "enable_thinking"));
+    at.key("variables")
+        .forbid(&Vec::from_iter(ours.map(|it| (it, variables.contains_key(it)))), "here, since tapline sets it")?;
+    let words = Vec::from_iter(source.split(|c: char| !c.is_alphanumeric() && c != '_'));
+    let unknown = Vec::from_iter(variables.keys().map(|name| (name.as_str(), !words.contains(&name.as_str()))));
+    at.key("variables").forbid(&unknown, "with this chat template, which would ignore it")?;
 
     let mut chat =
         at.key("template").check(ChatTemplate::new(&source).and_then(|template| Chat::new(model, template)))?;
     chat.system = at.key("system").check(system.as_deref().map(Template::new).transpose())?;
-    chat.thinking = thinking;
+    chat.reply = at.key("reply").check(reply.as_deref().map(Template::new).transpose())?;
+    (chat.thinking, chat.variables) = (thinking, variables);
     chat.tools = tools.map(|tools| tools.into_iter().map(Into::into).collect());
     Ok(ChatUse::Always(chat))
 }
@@ -136,6 +172,7 @@ pub fn window(spec: &PromptsSpec, model: &Model, context: usize, at: &Cursor) ->
 pub fn input(
     spec: &PromptsSpec,
     wanted: &[String],
+    variants: &Variants,
     base: &Path,
     sources: &Sources,
     at: &Cursor,
@@ -174,7 +211,8 @@ pub fn input(
         Record { origin: format!("item {index} of `prompts.items`"), ..record }
     };
     let items = spec.items.iter().flatten().enumerate().map(item).collect();
-    Ok(Input { items, files, limit: spec.limit.unwrap_or(usize::MAX), place: at.key("file").problem("").place })
+    let (limit, variants) = (spec.limit.unwrap_or(usize::MAX), variants.clone());
+    Ok(Input { items, files, limit, variants, place: at.key("file").problem("").place })
 }
 
 /// The file of that name or else, in sorted order, the files that match it as a glob.

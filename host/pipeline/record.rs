@@ -12,7 +12,7 @@ use super::yaml::Shape;
 use crate::engine::Point;
 
 /// Keys that hold users' own data, in which a null means something.
-const DATA: [&str; 4] = ["config", "items", "tools", "json_schema"];
+const DATA: [&str; 5] = ["config", "items", "tools", "variables", "json_schema"];
 
 /// With absolute paths, and with the defaults that decide what a row is.
 pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {

@@ -82,8 +82,9 @@ impl Pipeline {
         let templates = self.templates().into_iter();
         let mut problems =
             Vec::from_iter(templates.filter_map(|(keys, it)| Some(at(&keys, it.render(columns).err()?.to_string()))));
-        if let Some(id) = self.spec.prompts.id.as_deref().filter(|id| column(columns, id).is_none()) {
-            problems.push(self.problem(&["prompts", "id"], missing_column(&[id], columns)));
+        for (key, name) in [("id", &self.spec.prompts.id), ("messages", &self.spec.prompts.messages)] {
+            let missing = name.as_deref().filter(|name| column(columns, name).is_none());
+            problems.extend(missing.map(|name| self.problem(&["prompts", key], missing_column(&[name], columns))));
         }
         problems
     }
@@ -99,6 +100,7 @@ impl Pipeline {
         prompts.template.iter().for_each(|source| add(&["prompts", "template"], source));
         if let Some(Shape::Map(chat)) = &prompts.chat {
             chat.system.iter().for_each(|source| add(&["prompts", "chat", "system"], source));
+            chat.reply.iter().for_each(|source| add(&["prompts", "chat", "reply"], source));
         }
         for (index, source) in prompts.media.iter().flat_map(Shape::as_slice).enumerate() {
             add(&["prompts", "media", &index.to_string()], source);

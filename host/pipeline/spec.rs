@@ -66,6 +66,10 @@ pub struct PromptsSpec {
     pub items: Option<Vec<Shape<String, Never, Columns>>>,
     /// Jinja over the row's columns. Default: its `text`, `prompt`, `messages` or `token_ids`.
     pub template: Option<String>,
+    /// Instead of `template`: the column that holds each row's messages.
+    pub messages: Option<String>,
+    /// Makes a prompt of each row for each name here, with these further columns, which are templates over the row.
+    pub variants: Option<IndexMap<String, IndexMap<String, String>>>,
     /// Makes the text a user's message in the model's chat template.
     pub chat: Option<Shape<bool, Never, ChatSpec>>,
     /// Templates that each give an image's or a sound's path or data URL.
@@ -104,8 +108,12 @@ pub struct ChatSpec {
     pub thinking: Option<bool>,
     /// A Jinja file to use in place of the model's template.
     pub template: Option<PathBuf>,
-    /// Tool definitions for the template.
+    /// Tool definitions for the template. Default: the row's `tools`.
     pub tools: Option<Vec<Columns>>,
+    /// The start of the assistant's reply, as a template over the row.
+    pub reply: Option<String>,
+    /// The template's other variables, such as `{reasoning_effort: low}`.
+    pub variables: Option<Columns>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]

@@ -2,18 +2,20 @@
 
 use std::ops::Range;
 
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
+use super::columns::warn_of_spelled_messages;
 use super::media::{self, Address, Opener};
 use super::{
-    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Turn, Utf8Stream, column,
-    missing_column, offsets,
+    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Turn, Utf8Stream, chat,
+    column, is_conversation, missing_column, offsets, warn_once,
 };
 use crate::llama::{MEDIA_TOKEN, Model, Part, Special, Token};
 
 /// Without a template, the first of these that a row has is its prompt.
-pub const DEFAULT_COLUMNS: [&str; 4] = ["text", "prompt", "messages", "token_ids"];
+pub const DEFAULT_COLUMNS: [&str; 6] = ["text", "prompt", "messages", "token_ids", "conversations", "conversation"];
+const MESSAGE_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
 
 /// A prompt before truncation.
 #[derive(Default)]
@@ -32,6 +34,8 @@ pub(super) struct Body {
 pub(super) struct Wishes {
     pub special: Special,
     pub turns: bool,
+    /// The row brings messages, and not a text that is made into one.
+    pub is_stored_chat: bool,
     /// The number of its media items.
     pub media: usize,
     /// Unless it will be truncated, the most tokens, and the most bytes that so many could spell.
@@ -151,6 +155,10 @@ impl Builder {
             return from_ids(&self.model, ids);
         }
         let items = self.opener.begin(columns)?;
+        if let Some(name) = &self.recipe.messages {
+            let list = column(columns, name).ok_or_else(|| Error::Column(missing_column(&[name], columns)))?;
+            return self.chat(chat::clean(name, list)?, true, items, columns);
+        }
         let text = match &self.recipe.template {
             Some(template) => template.render(columns)?,
             None => match default_column(columns) {
@@ -164,17 +172,21 @@ impl Builder {
                     return Err(Error::Media("`token_ids` cannot have media".into()));
                 }
                 Ok(("token_ids", ids)) => return from_ids(&self.model, ids),
-                Ok(("messages", list)) => {
-                    return self.chat(structured(list, "`messages` must be a list of messages")?, items, columns);
+                Ok((name, list)) if MESSAGE_COLUMNS.contains(&name) || is_conversation(list) => {
+                    warn_of_messages(name, "", columns);
+                    return self.chat(chat::clean(name, list)?, true, items, columns);
                 }
-                Ok((_, Json::String(text))) => text.clone(),
+                Ok((name, Json::String(text))) => {
+                    warn_of_messages(name, text, columns);
+                    text.clone()
+                }
                 Ok((_, value @ (Json::Number(_) | Json::Bool(_)))) => value.to_string(),
                 Ok((name, _)) => return Err(Error::Column(format!("the column `{name}` is not text"))),
             },
         };
         match self.recipe.chat {
             ChatUse::Always(_) if text.is_empty() && items.is_empty() => Err(Error::Empty),
-            ChatUse::Always(_) => self.chat(vec![json!({"role": "user", "content": text})], items, columns),
+            ChatUse::Always(_) => self.chat(vec![json!({"role": "user", "content": text})], false, items, columns),
             _ => {
                 let (text, special) = (media::in_text(text, items, &mut self.opener)?, self.recipe.special);
                 let tokens = self
@@ -186,12 +198,18 @@ impl Builder {
         }
     }
 
-    fn chat(&mut self, mut messages: Vec<Json>, items: Vec<Address>, columns: &Columns) -> Result<Body, Error> {
+    fn chat(
+        &mut self,
+        mut messages: Vec<Json>,
+        is_stored_chat: bool,
+        items: Vec<Address>,
+        columns: &Columns,
+    ) -> Result<Body, Error> {
         media::in_messages(&mut messages, items, &mut self.opener)?;
-        let wishes = self.wishes();
+        let wishes = Wishes { is_stored_chat, ..self.wishes() };
         let chat = match (&self.recipe.chat, &mut self.own_chat) {
             (ChatUse::Never, _) => {
-                return Err(Error::Column("the row has `messages`, but `prompts.chat` is false".into()));
+                return Err(Error::Column("the row has messages, but `prompts.chat` is false".into()));
             }
             (ChatUse::Always(chat), _) => chat,
             (_, Some(chat)) => chat,
@@ -206,7 +224,13 @@ impl Builder {
             .truncate
             .is_none()
             .then(|| (self.context, self.context.saturating_mul(self.model.longest_piece().max(1))));
-        Wishes { special: self.recipe.special, turns: self.with_turns, media: self.opener.opened.len(), limit }
+        Wishes {
+            special: self.recipe.special,
+            turns: self.with_turns,
+            is_stored_chat: false,
+            media: self.opener.opened.len(),
+            limit,
+        }
     }
 
     /// The part of the body to keep. As in Transformers, BOS and its kin are never cut.
@@ -230,19 +254,36 @@ impl Builder {
 fn default_column(columns: &Columns) -> Result<(&'static str, &Json), Error> {
     let value = |name| Some((name, column(columns, name).filter(|value| !value.is_null())?));
     DEFAULT_COLUMNS.into_iter().find_map(value).ok_or_else(|| {
-        let missing = missing_column(&DEFAULT_COLUMNS, columns);
-        Error::Column(format!("{missing}. To use another, set `prompts.template: \"{{{{ COLUMN }}}}\"`"))
+        let advice = match columns.iter().find(|(_, value)| holds_messages(value)) {
+            Some((name, _)) => format!("For a chat of the messages in `{name}`, set `prompts.messages: {name}`"),
+            None => "To use another, set `prompts.template: \"{{ COLUMN }}\"`".into(),
+        };
+        Error::Column(format!("{}. {advice}", missing_column(&DEFAULT_COLUMNS[..4], columns)))
     })
 }
 
-/// A list or, as in a table's cell, that list written as JSON.
-fn structured<T: DeserializeOwned>(value: &Json, expected: &str) -> Result<T, Error> {
-    let parsed = value.as_str().map_or_else(|| T::deserialize(value), serde_json::from_str);
-    parsed.map_err(|_| Error::Column(expected.into()))
+fn holds_messages(value: &Json) -> bool {
+    is_conversation(value) || value.as_str().is_some_and(chat::spells_conversation)
+}
+
+/// Warns if a row's messages are passed over for its column `name`, or if that column's `text` spells some.
+fn warn_of_messages(name: &str, text: &str, columns: &Columns) {
+    if chat::spells_conversation(text) {
+        warn_of_spelled_messages(name);
+    } else if let Some(other) =
+        MESSAGE_COLUMNS.into_iter().find(|it| *it != name && column(columns, it).is_some_and(holds_messages))
+    {
+        warn_once(&format!(
+            "the prompt is the column `{name}`, and `{other}` is not used. `prompts.messages` or `prompts.template` can name one"
+        ));
+    }
 }
 
 fn from_ids(model: &Model, ids: &Json) -> Result<Body, Error> {
-    let tokens: Vec<Token> = structured(ids, "`token_ids` must be a list of integers, such as [1, 2, 3]")?;
+    // A table's cell holds the list as JSON.
+    let parsed = ids.as_str().map_or_else(|| Vec::<Token>::deserialize(ids), serde_json::from_str);
+    let tokens =
+        parsed.map_err(|_| Error::Column("`token_ids` must be a list of integers, such as [1, 2, 3]".into()))?;
     let bytes = tokens.iter().map(|&token| model.piece(token)).collect::<Result<Vec<_>, _>>()?.concat();
     Ok(Body { text: String::from_utf8_lossy(&bytes).into_owned(), tokens, ..Body::default() })
 }

@@ -8,6 +8,9 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::Value as Json;
 
+use super::chat::spells_conversation;
+use super::printed::{Printed, watched};
+
 /// A row's values by column name, in the order written.
 pub type Columns = serde_json::Map<String, Json>;
 
@@ -58,25 +61,36 @@ pub(crate) fn missing_column(wanted: &[&str], columns: &Columns) -> String {
     )
 }
 
+/// For a column that is used as text, though it reads like a list of messages.
+pub(super) fn warn_of_spelled_messages(name: &str) {
+    super::warn_once(&format!(
+        "the column `{name}` reads like a list of messages, and is used as text. For a chat, set `prompts.messages: {name}`"
+    ));
+}
+
 /// A row as a template sees it. A null is a value that is missing, not the word "None".
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Row {
     pub columns: Arc<Columns>,
     /// It is the template's variables, of which `row` is one.
     pub is_root: bool,
     /// The names that were asked for in vain.
     pub missed: Arc<Mutex<HashSet<String>>>,
+    pub printed: Printed,
 }
 
 impl Object for Row {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         let (name, columns) = (key.as_str()?, self.columns.clone());
         if self.is_root && name == "row" && !columns.contains_key(name) {
-            return Some(Value::from_object(Self { columns, is_root: false, missed: self.missed.clone() }));
+            return Some(Value::from_object(Self { is_root: false, ..Self::clone(self) }));
         }
         let found = column(&columns, name).filter(|value| !value.is_null());
         self.missed.lock().unwrap_or_else(PoisonError::into_inner).extend(found.is_none().then(|| name.to_owned()));
-        found.map(|value| Value::from(Serde(value)))
+        if found.and_then(Json::as_str).is_some_and(spells_conversation) {
+            warn_of_spelled_messages(name);
+        }
+        found.map(|value| watched(&name.into(), Value::from(Serde(value)), &self.printed))
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {

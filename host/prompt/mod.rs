@@ -6,22 +6,27 @@ mod chat;
 mod columns;
 mod media;
 mod offsets;
+mod printed;
 mod recipe;
 mod template;
 mod utf8;
+mod variants;
 mod window;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 pub(crate) use builder::{Builder, DEFAULT_COLUMNS};
-pub(crate) use chat::thought_markers;
 pub use chat::{Chat, ChatTemplate, Turn};
+pub(crate) use chat::{is_conversation, thought_markers};
 pub use columns::Columns;
 pub(crate) use columns::{cell_text, column, is_same_name, missing_column, near_miss};
 pub use media::{MEDIA_MARKER, Media, MediaItem, Placed, decode_media};
 pub use recipe::{ChatUse, Recipe, Truncate};
 pub use template::Template;
 pub(crate) use utf8::Utf8Stream;
+pub(crate) use variants::Variants;
 pub(crate) use window::Prompts;
 pub use window::Window;
 
@@ -83,6 +88,20 @@ impl Prompt {
         positions.sort_unstable();
         positions.dedup();
         Ok(positions)
+    }
+}
+
+/// Logs a warning about the input once, however many rows it applies to.
+fn warn_once(message: &str) {
+    const REMEMBERED: usize = 1000;
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    if !said.contains(message) {
+        tracing::warn!("{message}");
+        if said.len() >= REMEMBERED {
+            said.clear();
+        }
+        said.insert(message.to_owned());
     }
 }
 

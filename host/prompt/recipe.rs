@@ -19,6 +19,7 @@ pub enum Truncate {
 /// Which rows become chats.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant)] // A box would change the API, and a plan has only one.
 pub enum ChatUse {
     /// Those that have `messages`, by the model's own template.
     #[default]
@@ -32,8 +33,11 @@ pub enum ChatUse {
 /// How each row becomes a prompt.
 #[derive(Debug, Clone)]
 pub struct Recipe {
-    /// Makes the text. Without one, the row's `text`, `prompt`, `messages` or `token_ids` is the prompt.
+    /// Makes the text. Without one, the prompt is the row's `text`, `prompt`, `messages`, `token_ids`,
+    /// `conversations` or `conversation`.
     pub template: Option<Template>,
+    /// The column that holds each row's messages, in place of those and of `template`.
+    pub messages: Option<String>,
     /// Which rows become chats.
     pub chat: ChatUse,
     /// The column that names a row. Without one, the column `id` does if there is one.
@@ -53,6 +57,7 @@ impl Default for Recipe {
     fn default() -> Self {
         Self {
             template: None,
+            messages: None,
             chat: ChatUse::default(),
             id: None,
             special: Special::ALL,

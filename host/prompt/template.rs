@@ -9,7 +9,8 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 use regex::Regex;
 
 use super::columns::Row;
-use super::{Columns, Error, column, missing_column};
+use super::printed::Printed;
+use super::{Columns, Error, column, is_conversation, missing_column, warn_once};
 
 /// Instructions that one rendering may run: far more than a long conversation takes.
 const FUEL: u64 = 2_000_000;
@@ -56,7 +57,9 @@ impl Template {
 
     /// Renders it for a row.
     pub fn render(&self, columns: &Columns) -> Result<String, Error> {
-        let row = Row { columns: Arc::new(columns.clone()), is_root: true, missed: Arc::default() };
+        let printed = Printed::default();
+        let row =
+            Row { columns: Arc::new(columns.clone()), is_root: true, missed: Arc::default(), printed: printed.clone() };
         let (missed, rendered) = (row.missed.clone(), render(&self.environment, Value::from_object(row)));
         // Some filters, such as `join`, take a missing value for an empty one even when they are told to be strict.
         let missed = missed.lock().unwrap_or_else(PoisonError::into_inner);
@@ -64,7 +67,7 @@ impl Template {
         match suspects.iter().find(|name| missed.contains(*name)) {
             Some(name) if column(columns, name).is_some() => Err(Error::Column(format!("the column `{name}` is null"))),
             Some(name) => Err(Error::Column(missing_column(&[name], columns))),
-            None => rendered.map_err(failure),
+            None => printed.get().map_or(Ok(()), |(name, value)| judge(name, value)).and(rendered.map_err(failure)),
         }
     }
 
@@ -74,11 +77,28 @@ impl Template {
     }
 }
 
+/// Refuses or warns of a column's list or mapping that a template has printed whole.
+fn judge(name: &str, printed: &Value) -> Result<(), Error> {
+    if serde_json::to_value(printed).is_ok_and(|value| is_conversation(&value)) {
+        return Err(Error::Column(format!(
+            "the template prints the list of messages in `{name}`. For a chat, set `prompts.messages: {name}` instead"
+        )));
+    }
+    warn_once(&format!(
+        "the template prints a whole list or mapping of the column `{name}`, with its brackets. Pick from it, as in \
+         `{name}[0]` or `{name} | join(', ')`, or write `{name} | tojson` if that is meant"
+    ));
+    Ok(())
+}
+
 /// What all our templates have in common: Python's methods, no escaping, and bounded work.
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     super::bounds::install(&mut environment);
     environment.add_filter("tojson", super::chat::to_json);
+    for name in ["from_json", "fromjson"] {
+        environment.add_filter(name, super::chat::from_json);
+    }
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     // An error would otherwise carry the template's values out of the large stack.
     environment.set_debug(false);

@@ -12,7 +12,6 @@ use super::revision::Revision;
 use super::settings::Limits;
 use super::worker::Delivery;
 use crate::engine::{Collector, Frame, Job, JobError, Outcome, Parts, Plan, Step, Task};
-use crate::llama::Model;
 use crate::output::RunFolder;
 use crate::prompt::{self, Columns, Record};
 
@@ -103,7 +102,7 @@ impl Ticket {
             Job::new(plan.clone(), &revision.loaded.model, revision.pool.context, Parts { keep_steps: true, ..parts });
 
         let mut running = Running { ticket: self, plan: &plan, job, sent, outbox, bytes: 0, tell };
-        let ran = running.admit(&revision.loaded.model, rows).and_then(|tasks| running.drive(&revision, tasks));
+        let ran = running.admit(&revision, rows).and_then(|tasks| running.drive(&revision, tasks));
         let ran = ran.and(running.job.close().map_err(Refusal::from));
         host.metrics.finished(running.job.totals(), clock.elapsed().as_secs_f64());
         match (folder, &ran) {
@@ -165,11 +164,12 @@ struct Running<'a> {
 
 impl Running<'_> {
     /// Makes every row a task, and refuses what is over a limit before anything is decoded.
-    fn admit(&mut self, model: &Model, rows: Vec<Columns>) -> Result<Vec<Task>, Refusal> {
+    fn admit(&mut self, revision: &Revision, rows: Vec<Columns>) -> Result<Vec<Task>, Refusal> {
         let (limits, mut tasks, mut tokens, mut media, mut bytes) = (self.ticket.limits, Vec::new(), 0, 0, 0u64);
         let generated = self.plan.generate.as_ref().and_then(|it| it.max_tokens).unwrap_or(0);
-        let rows = (0..).zip(rows).map(|(number, columns)| Ok(Record { number, columns, origin: String::new() }));
-        for record in self.plan.prompts.prompts(model, rows) {
+        let rows = (0..).zip(rows).map(|(number, columns)| Record { number, columns, origin: String::new() });
+        let rows = rows.flat_map(|row| revision.pipeline.variants().expand(row));
+        for record in self.plan.prompts.prompts(&revision.loaded.model, rows) {
             let record = record.map_err(|error: prompt::Error| Refusal::invalid(error))?;
             limits.check_prompts(record.number as usize + 1)?;
             self.check_interest()?;

@@ -25,6 +25,7 @@ mod library;
 #[cfg(feature = "media")]
 mod media;
 mod memory;
+mod messages;
 mod mistakes;
 mod plugins;
 mod precision;

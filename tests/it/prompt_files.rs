@@ -225,3 +225,54 @@ fn extreme_templates_and_texts_neither_crash_nor_hang() {
         assert_eq!(run.array("x").dim().0, 1);
     }
 }
+
+#[test]
+fn json_is_read_as_python_and_pandas_write_it_packed_or_not() {
+    let work = Work::with_tiny_model();
+    work.numpy(
+        r"import gzip, pandas, pyarrow
+rows = [dict(id=123456789012345678901234, text='Ebb', loss=np.nan, low=-np.inf), dict(id=2**64 - 1, text='Flow \U0001F30A', note='\ud83c \\ud83c')]
+lines = ''.join(json.dumps(row) + '\n' for row in rows).encode()
+open('rows.jsonl', 'wb').write(lines)
+open('rows.JSONL.gz', 'wb').write(gzip.compress(lines[:9]) + gzip.compress(lines[9:]))
+open('rows.jsonl.zst', 'wb').write(pyarrow.compress(lines, 'zstd'))
+open('cut.jsonl.gz', 'wb').write(gzip.compress(lines)[:-12])
+frame = pandas.DataFrame(dict(text=[row['text'] for row in rows], n=[1, None]), index=[10, 2])
+frame.to_json('columns.json')
+frame.to_csv('rows.csv.gz')
+json.dump(frame.to_dict('list'), open('lists.json', 'w'))",
+    );
+    for name in ["rows.jsonl", "rows.JSONL.gz", "rows.jsonl.zst", "rows.csv.gz", "columns.json", "lists.json"] {
+        let run = work.run(PIPELINE, &[&format!("prompts.file={name}"), "prompts.template={{ text }}"]);
+        assert_eq!(texts(&run), json!(["Ebb", "Flow 🌊"]), "{name}");
+    }
+    let run = work.run(PIPELINE, &["prompts.file=rows.jsonl"]);
+    assert_eq!(run.results("id"), json!(["123456789012345678901234", u64::MAX]));
+    assert_eq!(
+        [&run.results("columns")[0]["loss"], &run.results("columns")[1]["note"]],
+        [&Json::Null, &json!("\u{FFFD} \\ud83c")]
+    );
+    let half = work.refused(2, PIPELINE, &["prompts={file: rows.jsonl, template: '{{ note }}'}"]);
+    assert_mentions(&half, &["rows.jsonl, line 2: `note` has \\ud83c, which is half of a character"]);
+    assert_mentions(
+        &work.refused(2, PIPELINE, &["prompts.file=cut.jsonl.gz"]),
+        &["cut.jsonl.gz: it cannot be unpacked"],
+    );
+
+    // One row is no file of columns, and a row may be longer than what is read at once.
+    work.write("one.json", "{\"token_ids\": [97, 98]}");
+    assert_eq!(work.run(PIPELINE, &["prompts.file=one.json"]).results("prompt_token_ids"), json!([[97, 98]]));
+    work.write("one.jsonl", r#"{"words": ["Low", "tide"], "tags": [1, 0]}"#);
+    assert_eq!(
+        texts(&work.run(PIPELINE, &["prompts={file: one.jsonl, template: '{{ words | join }}'}"])),
+        json!(["Lowtide"])
+    );
+    let long = |length: usize| {
+        format!("{{\"pad\": \"{}\\ud83c\\udf0a\", \"n\": -Infinity, \"text\": \"a\"}}\n", "x".repeat(length))
+    };
+    for length in (65_495..65_530).step_by(5) {
+        work.write("long.jsonl", long(length) + &long(3 * length));
+        let columns = work.run(PIPELINE, &["prompts.file=long.jsonl"]).results("columns");
+        assert!([0, 1].iter().all(|&row| columns[row]["pad"].as_str().unwrap().ends_with("x🌊")));
+    }
+}

@@ -12,8 +12,39 @@ use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, W
 pub const STANDARD_INPUT: &str = "-";
 const BUFFER: usize = 1 << 16;
 
-/// Opens a file. A pipe can be read only once, so it is copied to a temporary file, once.
-pub fn open(path: &Path) -> io::Result<Arc<File>> {
+/// An open prompt file.
+pub struct Source {
+    pub file: Arc<File>,
+    /// In lower case, and without that of any compression.
+    pub extension: String,
+    compression: Option<Compression>,
+}
+
+#[derive(Clone, Copy)]
+enum Compression {
+    Gzip,
+    Zstandard,
+}
+
+impl Source {
+    pub fn is_compressed(&self) -> bool {
+        self.compression.is_some()
+    }
+}
+
+pub fn open(path: &Path) -> io::Result<Source> {
+    let extension = |path: &Path| path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let compression = match extension(path).as_str() {
+        "gz" => Some(Compression::Gzip),
+        "zst" | "zstd" => Some(Compression::Zstandard),
+        _ => None,
+    };
+    let extension = if compression.is_some() { extension(&path.with_extension("")) } else { extension(path) };
+    Ok(Source { file: open_file(path)?, extension, compression })
+}
+
+/// A pipe can be read only once, so it is copied to a temporary file, once.
+fn open_file(path: &Path) -> io::Result<Arc<File>> {
     static COPIES: LazyLock<Mutex<HashMap<PathBuf, Arc<File>>>> = LazyLock::new(Mutex::default);
     let is_input = path == Path::new(STANDARD_INPUT);
     match (!is_input).then(|| path.metadata()).transpose()? {
@@ -35,27 +66,45 @@ pub fn open(path: &Path) -> io::Result<Arc<File>> {
     Ok(copies[path].clone())
 }
 
-/// Reads a file from its start, whoever else is reading it.
-pub fn raw(file: &Arc<File>) -> BufReader<impl Read + use<>> {
+/// Reads and unpacks a file from its start, whoever else is reading it.
+pub fn raw(source: &Source) -> io::Result<BufReader<Box<dyn Read>>> {
     struct At(Arc<File>, u64);
     impl Read for At {
         fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
             self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
         }
     }
-    BufReader::with_capacity(BUFFER, At(file.clone(), 0))
+    struct Unpacked<R>(R);
+    impl<R: Read> Read for Unpacked<R> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.0.read(buffer).map_err(|error| io::Error::other(format!("it cannot be unpacked: {error}")))
+        }
+    }
+    let stored = At(source.file.clone(), 0);
+    let reader: Box<dyn Read> = match source.compression {
+        None => Box::new(stored),
+        Some(Compression::Gzip) => Box::new(Unpacked(flate2::read::MultiGzDecoder::new(stored))),
+        Some(Compression::Zstandard) => {
+            let mut decoder = zstd::Decoder::new(stored)?;
+            // For files made with `zstd --long=31`.
+            decoder.window_log_max(31)?;
+            Box::new(Unpacked(decoder))
+        }
+    };
+    Ok(BufReader::with_capacity(BUFFER, reader))
 }
 
 /// Its text, without any byte order mark, which overrides `encoding`. Bytes that the encoding does not have are an error.
-pub fn text(file: &Arc<File>, encoding: &'static Encoding) -> impl BufRead + use<> {
+pub fn text(file: &Source, encoding: &'static Encoding) -> Result<impl BufRead + use<>, String> {
     let decoder = encoding.new_decoder();
-    Decoded { bytes: raw(file), decoder, text: vec![0; BUFFER], unread: 0..0, line: 1, is_over: false }
+    let bytes = raw(file).map_err(|error| error.to_string())?;
+    Ok(Decoded { bytes, decoder, text: vec![0; BUFFER], unread: 0..0, line: 1, is_over: false })
 }
 
 /// UTF-16 by its mark or its zeros, and else UTF-8 if all of it is. Else Windows-1252, provided that the
 /// text looks Western and no part of it is UTF-8.
-pub fn encoding(file: &Arc<File>) -> io::Result<&'static Encoding> {
-    let mut bytes = raw(file);
+pub fn encoding(file: &Source) -> io::Result<&'static Encoding> {
+    let mut bytes = raw(file)?;
     let start = bytes.fill_buf()?;
     let zeros = |parity: usize| start.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
     match (Encoding::for_bom(start), zeros(0), zeros(1)) {
@@ -66,7 +115,9 @@ pub fn encoding(file: &Arc<File>) -> io::Result<&'static Encoding> {
         (_, 0, 0) => {}
         _ => return Err(io::Error::other("it is not text")),
     }
-    let Err(error) = io::copy(&mut text(file, UTF_8), &mut io::sink()) else { return Ok(UTF_8) };
+    let Err(error) = io::copy(&mut text(file, UTF_8).map_err(io::Error::other)?, &mut io::sink()) else {
+        return Ok(UTF_8);
+    };
 
     let (mut run, mut is_western) = (Vec::new(), true);
     for byte in bytes.bytes().chain([Ok(0)]) {

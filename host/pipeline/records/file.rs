@@ -34,6 +34,7 @@ pub struct PromptFile {
 enum Layout {
     Table(table::Dialect),
     Json,
+    JsonByColumns,
     Parquet,
     Lines,
 }
@@ -58,9 +59,9 @@ impl PromptFile {
         wanted: &[String],
     ) -> Result<(), String> {
         let file = bytes::open(&self.path).map_err(|error| format!("it cannot be read: {error}"))?;
-        let mut raw = bytes::raw(&file);
+        let mut raw = bytes::raw(&file).map_err(|error| error.to_string())?;
         let magic = raw.fill_buf().map_err(|error| error.to_string())?;
-        let format = named.or(match self.path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        let format = named.or(match file.extension.as_str() {
             "csv" => Some(Format::Csv),
             "tsv" | "tab" => Some(Format::Tsv),
             "json" | "jsonl" | "ndjson" => Some(Format::Json),
@@ -71,7 +72,11 @@ impl PromptFile {
             _ => return Err("it does not end in .csv, .tsv, .json, .jsonl, .parquet or .txt; save it as one, or set `prompts.format`".into()),
         });
         if format == Some(Format::Parquet) {
-            return Ok(());
+            return if file.is_compressed() {
+                Err("it is Parquet, which must be unpacked first".into())
+            } else {
+                Ok(())
+            };
         }
         self.encoding = encoding.map_or_else(|| bytes::encoding(&file), Ok).map_err(|error| error.to_string())?;
         if encoding.is_none() && self.encoding == encoding_rs::WINDOWS_1252 {
@@ -82,7 +87,7 @@ impl PromptFile {
         }
 
         let mut start = Vec::new();
-        bytes::text(&file, self.encoding).take(1 << 20).read_to_end(&mut start).map_err(|error| error.to_string())?;
+        bytes::text(&file, self.encoding)?.take(1 << 20).read_to_end(&mut start).map_err(|error| error.to_string())?;
         let start = str::from_utf8(&start)
             .unwrap_or_else(|error| str::from_utf8(&start[..error.valid_up_to()]).unwrap_or_default());
         let usual = if matches!(format, Some(Format::Tsv | Format::Txt)) { b'\t' } else { b',' };
@@ -113,9 +118,9 @@ impl PromptFile {
             tracing::info!("{}", self.describe(&format!("it is read as {guess}; `prompts.format` can say otherwise")));
         }
         self.layout = match format {
-            _ if is_table => Layout::Table(table::Dialect::detect(bytes::text(&file, self.encoding), header)?),
-            Some(Format::Json) => Layout::Json,
-            None if is_json => Layout::Json,
+            _ if is_table => Layout::Table(table::Dialect::detect(bytes::text(&file, self.encoding)?, header)?),
+            Some(Format::Json) => self.json_layout(&file)?,
+            None if is_json => self.json_layout(&file)?,
             _ => Layout::Lines,
         };
         if is_table && header.has_title {
@@ -130,19 +135,43 @@ impl PromptFile {
         Ok(())
     }
 
+    fn json_layout(&self, file: &bytes::Source) -> Result<Layout, String> {
+        let read = |with_lists| {
+            Ok::<_, String>(json::rows_of_columns(bytes::text(file, self.encoding)?, &self.wanted, with_lists))
+        };
+        let note = |rows: Vec<_>| {
+            self.describe(&format!(
+                "it holds columns, and is read as {} rows; if it is one row, put it in [ ]",
+                rows.len()
+            ))
+        };
+        if let Some(rows) = read(false)? {
+            tracing::info!("{}", note(rows));
+        } else if let Some(rows) = read(file.extension == "json")? {
+            tracing::warn!("{}", note(rows));
+        } else {
+            return Ok(Layout::Json);
+        }
+        Ok(Layout::JsonByColumns)
+    }
+
     fn rows(&self) -> Result<Rows, String> {
         let file = bytes::open(&self.path).map_err(|error| format!("it cannot be read: {error}"))?;
         match self.layout {
-            Layout::Table(dialect) => dialect.rows(bytes::text(&file, self.encoding)),
-            Layout::Json => Ok(json::rows(bytes::text(&file, self.encoding))),
-            Layout::Lines => Ok(lines::text(bytes::text(&file, self.encoding))),
-            Layout::Parquet => parquet::rows(&file),
+            Layout::Table(dialect) => dialect.rows(bytes::text(&file, self.encoding)?),
+            Layout::Json => Ok(json::rows(bytes::text(&file, self.encoding)?, &self.wanted)),
+            Layout::JsonByColumns => {
+                let rows = json::rows_of_columns(bytes::text(&file, self.encoding)?, &self.wanted, true);
+                Ok(Box::new((1..).zip(rows.ok_or("it changed while it was being read")?).map(Ok)))
+            }
+            Layout::Lines => Ok(lines::text(bytes::text(&file, self.encoding)?)),
+            Layout::Parquet => parquet::rows(&file.file),
         }
     }
 
     /// They end after an error.
     pub fn records(&self) -> impl Iterator<Item = Result<Record, String>> {
-        let unit = if matches!(self.layout, Layout::Parquet) { "row" } else { "line" };
+        let unit = if matches!(self.layout, Layout::Parquet | Layout::JsonByColumns) { "row" } else { "line" };
         let rows = self.rows().unwrap_or_else(|message| Box::new([Err(message)].into_iter()));
         rows.scan(false, |has_failed, row| (!std::mem::replace(has_failed, row.is_err())).then_some(row)).map(
             move |row| match row {

@@ -15,7 +15,7 @@ pub(super) use file::{Format, PromptFile};
 use sha2::{Digest, Sha256};
 
 use super::{Place, Problem};
-use crate::prompt::{Columns, Record, column};
+use crate::prompt::{Columns, Record, Variants, column};
 
 /// The longest row that is read.
 const MAX_ROW: usize = 64 << 20;
@@ -31,6 +31,7 @@ pub struct Input {
     pub(super) items: Vec<Record>,
     pub(super) files: Vec<PromptFile>,
     pub(super) limit: usize,
+    pub(super) variants: Variants,
     /// Where the files are named.
     pub(super) place: Option<Place>,
 }
@@ -50,14 +51,20 @@ impl Input {
     /// The rows of one file, of which at least one of these columns is wanted.
     pub fn of_file(path: &Path, columns: &[String]) -> Result<Self, Problem> {
         let file = PromptFile::open(path.to_owned(), None, None, columns).map_err(Problem::new)?;
-        Ok(Self { items: Vec::new(), files: vec![file], limit: usize::MAX, place: None })
+        Ok(Self { items: Vec::new(), files: vec![file], limit: usize::MAX, variants: Variants::default(), place: None })
     }
 
-    /// The rows, numbered from 0. Each call reads the files anew, and holds one row at a time.
+    /// The rows, or each one's variants, numbered from 0. Each call reads the files anew, and holds one row at a time.
     pub fn records(&self) -> impl Iterator<Item = Result<Record, Problem>> {
         let problem = |message| Problem { place: self.place.clone(), ..Problem::new(message) };
         let rows = self.items.iter().cloned().map(Ok).chain(self.files.iter().flat_map(PromptFile::records));
-        rows.take(self.limit).zip(0..).map(move |(record, number)| Ok(Record { number, ..record.map_err(problem)? }))
+        rows.take(self.limit).zip(0..).flat_map(move |(record, number)| match record {
+            Ok(record) => {
+                let variants = self.variants.expand(Record { number, ..record }).into_iter();
+                Vec::from_iter(variants.map(|variant| variant.map_err(|error| problem(error.to_string()))))
+            }
+            Err(message) => vec![Err(problem(message))],
+        })
     }
 
     /// Like [`records`](Self::records), with an error at the end unless they were those of the survey.

@@ -31,7 +31,7 @@ impl Chat {
         let [before, after] = ["\u{FDD0}", "\u{FDD1}"];
         let content = json!([{"type": "text", "text": before}, {"type": kind}, {"type": "text", "text": after}]);
         let input = json!({"messages": [{"role": "user", "content": content}]});
-        let rendered = self.template.render(&self.variables(model, input, true)).ok()?;
+        let rendered = self.template.render(&self.all_variables(model, input, true)).ok()?;
         let between = rendered.split_once(before)?.1.split_once(after)?.0.trim();
         // Nothing that is typed into a message can render as a control token.
         self.controls.begins(between).then(|| between.to_owned())

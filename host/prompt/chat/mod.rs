@@ -1,21 +1,26 @@
 //! From messages to the tokens that a chat model expects.
 
 mod control;
+mod dialect;
 mod media;
+mod messages;
 mod template;
 mod to_json;
 
-pub(super) use to_json::to_json;
+pub(crate) use messages::is_conversation;
+pub(super) use messages::{clean, spells_conversation};
+pub(super) use to_json::{from_json, to_json};
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value as Json, json};
 pub use template::{ChatTemplate, thought_markers};
 
 use self::control::Controls;
+use self::dialect::Dialect;
 use super::builder::{Body, Wishes};
-use super::{Columns, Error, MEDIA_MARKER, Template};
+use super::{Columns, Error, MEDIA_MARKER, Template, cell_text, column, is_same_name, warn_once};
 use crate::llama::Model;
 
 /// Stands for a message's content when we look for where the template puts it.
@@ -32,8 +37,14 @@ pub struct Chat {
     pub joins_system: bool,
     /// The template's `enable_thinking`.
     pub thinking: Option<bool>,
-    /// The template's `tools`.
+    /// The template's `tools`. Without them, a row that brings messages may bring its `tools` too.
     pub tools: Option<Vec<Json>>,
+    /// The start of the assistant's reply, over the row's columns. One that comes out empty is left out.
+    pub reply: Option<Template>,
+    /// The template's other variables, such as `reasoning_effort`.
+    pub variables: Columns,
+    /// That of the template whose source this is.
+    dialect: Arc<OnceLock<(String, Dialect)>>,
     controls: Arc<Controls>,
 }
 
@@ -55,6 +66,9 @@ impl Chat {
             joins_system: false,
             thinking: None,
             tools: None,
+            reply: None,
+            variables: Columns::new(),
+            dialect: Arc::default(),
             controls: Arc::new(Controls::new(model)?),
         })
     }
@@ -65,7 +79,7 @@ impl Chat {
         Self::new(model, ChatTemplate::new(&model.chat_template(false).ok_or_else(missing)?)?)
     }
 
-    /// Renders a conversation. If it ends with the assistant's message, that is left open for the
+    /// Renders clean messages. If it ends with the assistant's message, that is left open for the
     /// model to go on with. Otherwise a generation prompt follows.
     pub(super) fn body(
         &self,
@@ -74,7 +88,13 @@ impl Chat {
         columns: &Columns,
         wishes: Wishes,
     ) -> Result<Body, Error> {
-        let mut messages = self.with_system(messages, columns)?;
+        let mut messages = self.with_reply(self.with_system(messages, columns)?, columns)?;
+        let dialect = self.dialect();
+        let tools = self.tools.clone().or_else(|| wishes.is_stored_chat.then(|| self.tools_of(columns))?);
+        if wishes.is_stored_chat {
+            self.warn_of_unused(columns);
+        }
+        messages.iter_mut().try_for_each(|message| dialect.adapt(&self.template, message))?;
         let placeholders = if wishes.media > 0 { self.placeholders(model, &mut messages) } else { Vec::new() };
         let roles = messages
             .iter()
@@ -85,15 +105,20 @@ impl Chat {
         let is_answered = last["role"] == "assistant";
         // Tool calls come after the content, so cutting there would lose them.
         let is_open = is_answered && last["tool_calls"].as_array().is_none_or(Vec::is_empty);
-        let mut input = json!({"messages": messages, "tools": self.tools});
+        let mut input = json!({"messages": messages, "tools": tools});
+        // Names of control tokens, such as `bos_token`, are the only variables that may hold one.
+        for (name, value) in self.variables.iter().filter(|(name, _)| !name.ends_with("_token")) {
+            input[name] = value.clone();
+        }
         let stand_ins = self.controls.escape(&mut input, self.template.source())?;
         let conversation = Conversation {
             template: &self.template,
             placeholders,
-            variables: self.variables(model, input, !is_answered),
+            variables: self.all_variables(model, input, !is_answered),
         };
 
         let whole = conversation.render(None)?;
+        dialect::warn_of_lost_messages(&messages, &whole);
         let end = match is_open {
             true => conversation.content(&whole, roles.len() - 1)?.map(|content| content.end),
             false => Some(whole.len()),
@@ -129,6 +154,53 @@ impl Chat {
         Ok(Body { text: stand_ins.restore(rendered), tokens, before, after: Vec::new(), turns })
     }
 
+    /// `template` is public, and may have been replaced since the first call.
+    fn dialect(&self) -> Dialect {
+        let (source, dialect) =
+            self.dialect.get_or_init(|| (self.template.source().to_owned(), Dialect::of(&self.template)));
+        if source == self.template.source() { dialect.clone() } else { Dialect::of(&self.template) }
+    }
+
+    /// Whether `system` or `reply` reads a column.
+    fn reads(&self, name: &str) -> bool {
+        self.system.iter().chain(&self.reply).flat_map(Template::columns).any(|used| is_same_name(used, name))
+    }
+
+    fn tools_of(&self, columns: &Columns) -> Option<Vec<Json>> {
+        let tools = (!self.reads("tools") && !self.reads("functions")).then(|| messages::tools(columns))??;
+        if !self.template.source().contains("tools") {
+            warn_once("a row has `tools`, which the chat template does not show");
+        }
+        Some(tools)
+    }
+
+    /// Warns of columns that other tools would make part of a chat.
+    fn warn_of_unused(&self, columns: &Columns) {
+        let has =
+            |name: &str| column(columns, name).is_some_and(|value| !["", "[]", "{}"].contains(&&*cell_text(value)));
+        for name in ["system", "system_prompt"].into_iter().filter(|name| self.system.is_none() && has(name)) {
+            warn_once(&format!(
+                "the column `{name}` is not used. To make it the system message, set `prompts.chat.system: \"{{{{ {name} }}}}\"`"
+            ));
+        }
+        if has("chat_template_kwargs") {
+            warn_once("the column `chat_template_kwargs` is not used; `prompts.chat.variables` sets them for all rows");
+        }
+    }
+
+    fn with_reply(&self, mut messages: Vec<Json>, columns: &Columns) -> Result<Vec<Json>, Error> {
+        let reply = self.reply.as_ref().map(|reply| reply.render(columns)).transpose()?;
+        if let Some(reply) = reply.filter(|reply| !reply.is_empty()) {
+            if messages.last().is_some_and(|last| last["role"] == "assistant") {
+                return Err(Error::Column(
+                    "the row ends with the assistant's message, and `prompts.chat.reply` gives another".into(),
+                ));
+            }
+            messages.push(json!({"role": "assistant", "content": reply}));
+        }
+        Ok(messages)
+    }
+
     fn with_system(&self, mut messages: Vec<Json>, columns: &Columns) -> Result<Vec<Json>, Error> {
         let system = self.system.as_ref().map(|system| system.render(columns)).transpose()?;
         if let Some(mut system) = system.filter(|system| !system.is_empty()) {
@@ -147,13 +219,14 @@ impl Chat {
         Ok(messages)
     }
 
-    fn variables(&self, model: &Model, input: Json, add_generation_prompt: bool) -> Columns {
+    fn all_variables(&self, model: &Model, input: Json, add_generation_prompt: bool) -> Columns {
         let mut variables = if let Json::Object(variables) = input { variables } else { Columns::new() };
         variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         variables.extend(self.thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
         for (name, token) in [("bos_token", model.bos()), ("eos_token", model.eos())] {
             variables.extend(token.map(|token| (name.into(), model.token_text(token).into())));
         }
+        variables.extend(self.variables.clone().into_iter().filter(|(name, _)| name.ends_with("_token")));
         variables
     }
 }
@@ -168,7 +241,7 @@ fn check_message((index, message): (usize, &Json), has_media: bool) -> Result<St
         content => content.is_string(),
     };
     let role = message["role"].as_str().filter(|_| has_content).map(str::to_owned);
-    role.ok_or_else(|| Error::Column(format!("message {index} needs a `role` and a `content`, both text")))
+    role.ok_or_else(|| Error::Column(format!("message {index} has a part of media without its `url`, `path` or data")))
 }
 
 struct Conversation<'a> {
@@ -202,8 +275,9 @@ impl Conversation<'_> {
         let (changed, replacement) = (start..whole.len() - tail, &probed[start..probed.len() - tail]);
 
         // A template may treat content specially, as when it lifts a thought block out of it.
-        let typed =
-            self.variables["messages"][index]["content"].as_str().map(str::trim).filter(|typed| !typed.is_empty());
+        let content = &self.variables["messages"][index]["content"];
+        let typed = content.as_str().or(content[0]["text"].as_str().filter(|_| content[1].is_null()));
+        let typed = typed.map(str::trim).filter(|typed| !typed.is_empty());
         let found = typed.and_then(|typed| {
             let around = whole.floor_char_boundary(start.saturating_sub(typed.len()))
                 ..whole.ceil_char_boundary(changed.end + typed.len());

@@ -7,6 +7,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
 
+use super::to_json::dumps;
 use crate::prompt::template::{compile, environment, failure, render};
 use crate::prompt::{Columns, Error};
 
@@ -37,6 +38,14 @@ impl ChatTemplate {
         // Python's answers, where minijinja's differ.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
+        let printed = |value: &Value| match f64::try_from(value.clone()) {
+            Ok(number) if value.is_number() && !value.is_integer() && number.is_finite() => {
+                dumps(&number.into()).into()
+            }
+            _ => value.clone(),
+        };
+        environment.add_filter("string", move |value: &Value| printed(value).to_string());
+        environment.set_formatter(move |out, state, value| minijinja::escape_formatter(out, state, &printed(value)));
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)

@@ -1,9 +1,9 @@
-//! The `tojson` filter.
+//! The filters `tojson` and `from_json`.
 
 use std::io::{Result as Io, Write};
 
 use minijinja::Value;
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, Serde};
 use serde::Serialize;
 use serde_json::Value as Json;
 use serde_json::ser::{Formatter, Serializer};
@@ -24,11 +24,18 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Erro
     };
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
+    Ok(Python { comma, colon, indent, is_ascii, depth: 0, is_empty: true }.write(&json))
+}
 
-    let mut bytes = Vec::new();
-    let formatter = Python { comma, colon, indent, is_ascii, depth: 0, is_empty: true };
-    Json::serialize(&json, &mut Serializer::with_formatter(&mut bytes, formatter)).map_err(invalid)?;
-    String::from_utf8(bytes).map_err(invalid)
+/// What `tojson` gives with no options.
+pub fn dumps(json: &Json) -> String {
+    Python { comma: ", ".into(), colon: ": ".into(), indent: None, is_ascii: false, depth: 0, is_empty: true }
+        .write(json)
+}
+
+/// Python's `json.loads`.
+pub fn from_json(text: &str) -> Result<Value, minijinja::Error> {
+    crate::python_json::parse(text.as_bytes()).map(|json| Value::from(Serde(json))).map_err(invalid)
 }
 
 struct Python {
@@ -42,6 +49,12 @@ struct Python {
 }
 
 impl Python {
+    fn write(self, json: &Json) -> String {
+        let mut bytes = Vec::new();
+        json.serialize(&mut Serializer::with_formatter(&mut bytes, self)).expect("memory takes any JSON");
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     fn open<W: ?Sized + Write>(&mut self, out: &mut W, bracket: &str) -> Io<()> {
         (self.depth, self.is_empty) = (self.depth + 1, true);
         write!(out, "{bracket}")

@@ -21,8 +21,10 @@ pub struct Fields(Map<String, Value>);
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
         let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
-        let mut fields: Map<_, _> = serde_json::from_slice(body)
-            .map_err(|error| Refusal::invalid(format!("the body must be a JSON object: {error}")))?;
+        let parsed =
+            crate::python_json::parse(body).and_then(|it| serde_json::from_value(it).map_err(|it| it.to_string()));
+        let mut fields: Map<_, _> =
+            parsed.map_err(|error| Refusal::invalid(format!("the body must be a JSON object: {error}")))?;
         fields.retain(|_, value| !value.is_null());
         Ok(Self(fields))
     }

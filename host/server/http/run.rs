@@ -31,9 +31,26 @@ pub async fn run(
 ) -> Result<Response, Refusal> {
     let Path(name) = name.map_err(Refusal::invalid)?;
     let accepted = request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
-    let is_npz = |kind: &str| ["npz", "application/zip", "application/octet-stream"].iter().any(|it| kind.contains(it));
-    let wants_npz = accepted.into_iter().any(is_npz);
+    let wants_npz = prefers_npz(&Vec::from_iter(accepted).join(",").to_ascii_lowercase());
     reply::answer(host, request, move |fields, ticket, reply| work(&name, wants_npz, fields, ticket, reply)).await
+}
+
+/// Whether an `Accept` header, in lower case, names `.npz` with a weight that is above 0 and no less than JSON's.
+fn prefers_npz(accept: &str) -> bool {
+    let weight_of = |is_meant: &dyn Fn(&str) -> bool| {
+        let ranges = accept.split(',').map(|range| range.split(';').map(str::trim));
+        let weights = ranges.filter_map(|mut words| {
+            words.next().filter(|kind| is_meant(kind))?;
+            words.find_map(|word| word.strip_prefix("q=")).map_or(Some(1.0), |weight| weight.parse().ok())
+        });
+        weights.reduce(f32::max)
+    };
+    let npz =
+        weight_of(&|kind| kind.ends_with("npz") || ["application/zip", "application/octet-stream"].contains(&kind));
+    // The most specific range that covers JSON gives its weight.
+    let json =
+        ["application/json", "application/*", "*/*"].into_iter().find_map(|range| weight_of(&|kind| kind == range));
+    npz.is_some_and(|npz| npz > 0.0 && npz >= json.unwrap_or(0.0))
 }
 
 fn work(name: &str, wants_npz: bool, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) -> Result<(), Refusal> {

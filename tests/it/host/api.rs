@@ -141,3 +141,22 @@ fn mistakes_are_json_with_the_right_status() {
     );
     assert_eq!(host.run("skip", json!({"prompts": [""]})).json(200)["captures"]["x"]["shape"], json!([0, 1, 32]));
 }
+
+#[test]
+fn accept_is_read_by_its_weights_in_any_case_and_a_body_as_python_writes_it() {
+    let work = Work::with_tiny_model();
+    work.write("served/p.yaml", format!("{TINY}capture: {{x: {{layers: 0}}}}"));
+    let (host, body) = (work.serve(), r#"{"prompts": [{"text": "a", "id": 123456789012345678901234, "loss": NaN}]}"#);
+    for (accept, is_npz) in [
+        ("application/json, application/x-npz;q=0", false),
+        ("application/x-npz; Q=0.5, */*", false),
+        ("text/html; note=npz", false),
+        ("APPLICATION/X-NPZ", true),
+        ("application/json;q=0.2, */*, application/zip;q=0.5", true),
+    ] {
+        let answer =
+            host.send("POST", "/v1/pipelines/p/run", &[("content-type", "application/json"), ("accept", accept)], body);
+        assert_eq!(answer.body.starts_with(b"PK"), is_npz, "{accept}");
+        assert!(is_npz || answer.json(200)["results"][0]["id"] == "123456789012345678901234");
+    }
+}

@@ -59,7 +59,7 @@ pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) 
     let revision = request::revision(&reply.host, &name)?;
     let model = revision.loaded.model.clone();
     let mut plan = request::plan(&revision, &mut fields, &["max_tokens", "max_completion_tokens"], ticket.limits)?;
-    rows::adapt(&mut plan)?;
+    rows::adapt(&revision, &mut plan)?;
     let generation = plan.generate.as_mut().map(Arc::make_mut);
     let generation = generation.ok_or_else(|| Refusal::field("model", "names a pipeline that has no `generate`"))?;
     generation.sampler = sampling::chain(&model, &generation.sampler, &mut fields)?;

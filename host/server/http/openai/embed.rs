@@ -24,7 +24,7 @@ pub fn work(mut fields: Fields, ticket: &Ticket, reply: &mut Reply) -> Result<()
     };
     let rows = rows::prompts(&mut fields, "input", ticket.limits)?;
     let mut plan = request::plan(&revision, &mut fields, &[], ticket.limits)?;
-    rows::adapt(&mut plan)?;
+    rows::adapt(&revision, &mut plan)?;
     fields.finish()?;
 
     let (mut data, mut tokens) = (Vec::new(), 0);

@@ -8,15 +8,19 @@ use crate::engine::{OnError, Plan};
 use crate::prompt::{ChatUse, Columns};
 use crate::server::http::Refusal;
 use crate::server::http::request::Fields;
+use crate::server::revision::Revision;
 use crate::server::settings::Limits;
 
 /// The protocol has no place for a row's id, or for one prompt's failure, and its clients send system
 /// messages whatever the pipeline has.
-pub fn adapt(plan: &mut Plan) -> Result<(), Refusal> {
+pub fn adapt(revision: &Revision, plan: &mut Plan) -> Result<(), Refusal> {
+    if !revision.pipeline.variants().0.is_empty() {
+        return Err(Refusal::field("model", "names a pipeline that makes several prompts of each row"));
+    }
     if plan.prompts.window.is_some() {
         return Err(Refusal::field("model", "names a pipeline that cuts its rows into windows"));
     }
-    (plan.prompts.id, plan.on_error) = (None, OnError::Fail);
+    (plan.prompts.id, plan.prompts.messages, plan.on_error) = (None, None, OnError::Fail);
     if let ChatUse::Always(chat) = &mut plan.prompts.chat {
         chat.joins_system = true;
     }
@@ -60,9 +64,8 @@ fn with_labels(rows: Vec<Vec<(&str, Value)>>, fields: &mut Fields) -> Result<Vec
     Ok(rows.into_iter().map(columns).collect())
 }
 
-/// A message as chat templates expect it: most know no `developer`, and no text in parts.
+/// What this protocol adds to the cleaning that all messages get: `developer` is the system, and line breaks join parts.
 fn message((index, mut message): (usize, Columns)) -> Result<Value, Refusal> {
-    message.retain(|_, value| !value.is_null());
     if message.get("role").is_some_and(|role| role == "developer") {
         message.insert("role".into(), json!("system"));
     }

@@ -1,0 +1,40 @@
+//! Several prompts from one row, such as the two sides of a contrastive pair.
+
+use indexmap::IndexMap;
+
+use super::{Error, Record, Template};
+
+/// For each variant by name, the columns that it adds to a row.
+#[derive(Debug, Clone, Default)]
+pub struct Variants(pub IndexMap<String, IndexMap<String, Template>>);
+
+impl Variants {
+    /// The column that holds a prompt's variant.
+    pub const NAME: &str = "variant";
+    /// The column that holds the number of the row that a prompt came from.
+    pub const ROW: &str = "source_row";
+
+    /// The columns that some variant adds.
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        let added = self.0.values().flat_map(IndexMap::keys).map(String::as_str);
+        added.chain([Self::NAME, Self::ROW].into_iter().filter(|_| !self.0.is_empty()))
+    }
+
+    /// A row for each variant, numbered on from those of the rows before it. Without variants, the row itself.
+    pub fn expand(&self, row: Record) -> Vec<Result<Record, Error>> {
+        if self.0.is_empty() {
+            return vec![Ok(row)];
+        }
+        let variant = |(index, (name, templates)): (u64, (&String, &IndexMap<String, Template>))| {
+            let mut columns = row.columns.clone();
+            for (column, template) in templates {
+                let place = if row.origin.is_empty() { format!("row {}", row.number) } else { row.origin.clone() };
+                let failed = |error| Error::Column(format!("{place}: the variant `{name}`: {error}"));
+                columns.insert(column.clone(), template.render(&row.columns).map_err(failed)?.into());
+            }
+            columns.extend([(Self::NAME.into(), name.as_str().into()), (Self::ROW.into(), row.number.into())]);
+            Ok(Record { number: row.number * self.0.len() as u64 + index, columns, origin: row.origin.clone() })
+        };
+        (0..).zip(&self.0).map(variant).collect()
+    }
+}
