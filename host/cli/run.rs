@@ -93,19 +93,20 @@ fn watch(arguments: &Arguments) -> ! {
 
 fn execute(arguments: &Arguments, run: Run, loaded: &Loaded) -> Result<(), Failure> {
     let finished = show(arguments, run, loaded)?;
-    conclude(&finished.dir, agrees(&finished))
+    conclude(&finished.dir, objection(&finished))
 }
 
 fn sweep(arguments: &Arguments, pipeline: &Pipeline, out: Option<&Path>, shelf: &Shelf) -> Result<(), Failure> {
-    let (mut flag, mut all_agree) = (None, true);
+    let (mut flag, mut objected) = (None, None);
     let sweep = Sweep { pipeline, out, resumes: arguments.resume, shelf, progress: &progress::model() };
     let (dir, summary) = sweep.execute(|name, run, loaded| {
         report::note(name);
         let flag = flag.get_or_insert_with(if arguments.watch { Arc::default } else { interruption });
-        show(arguments, run.interrupted_by(flag.clone()), loaded).inspect(|finished| all_agree &= agrees(finished))
+        show(arguments, run.interrupted_by(flag.clone()), loaded)
+            .inspect(|finished| objected = objected.or(objection(finished)))
     })?;
     report::note(&format!("\n{}", report::table(&summary.table())));
-    conclude(&dir, all_agree)
+    conclude(&dir, objected)
 }
 
 fn show(arguments: &Arguments, run: Run, loaded: &Loaded) -> Result<Report, Error> {
@@ -121,15 +122,21 @@ fn show(arguments: &Arguments, run: Run, loaded: &Loaded) -> Result<Report, Erro
     Ok(finished)
 }
 
-fn agrees(finished: &Report) -> bool {
-    finished.manifest.verified.as_ref().is_none_or(|verified| verified.passed)
+/// Why a run did not pass `--verify`, if it did not.
+fn objection(finished: &Report) -> Option<&'static str> {
+    let verified = finished.manifest.verified.as_ref().filter(|verified| !verified.passed)?;
+    Some(match verified.worst <= verified.bound {
+        true => "--verify found nothing to compare: the prompts have no frames, or their answers part before the first",
+        false => {
+            "the run does not agree with the plain path. If `session.precision` or `session.cache_type` is set, \
+             remove it; else use `session: {fast: false, kernels: stock}` for this model and device"
+        }
+    })
 }
 
-fn conclude(dir: &Path, agrees: bool) -> Result<(), Failure> {
+fn conclude(dir: &Path, objection: Option<&str>) -> Result<(), Failure> {
     report::result(&dir.to_string_lossy())?;
-    let message = "the run does not agree with the plain path. If `session.precision` or `session.cache_type` is set, \
-                   remove it; else use `session: {fast: false, kernels: stock}` for this model and device";
-    if agrees { Ok(()) } else { Err(Failure::new(message, false)) }
+    objection.map_or(Ok(()), |message| Err(Failure::new(message, false)))
 }
 
 fn summary(manifest: &Manifest) -> String {

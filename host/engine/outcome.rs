@@ -96,6 +96,9 @@ pub struct Answer {
     /// For each token, if asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<Logprob>>,
+    /// The same for the token that ended it. Only `--verify` needs it, and it is not stored.
+    #[serde(skip)]
+    pub(crate) ending: Option<Logprob>,
     /// Tokens that were fed to the model to close a thought block.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub injected: Vec<Injected>,

@@ -59,7 +59,10 @@ impl Running {
     pub fn new(task: Task, shortcuts: Shortcuts) -> (Self, Sequence) {
         let grows = task.generate.is_some();
         let depths = task.reads.iter().flat_map(|&(_, reader)| task.readers[reader].iter().map(|site| site.depth));
-        let depth = depths.max().filter(|_| shortcuts.upper_layers && !grows).unwrap_or(Depth::FULL);
+        // A prompt of which nothing is read must not make its step any deeper.
+        let shallowest = || task.readers.iter().flat_map(|reader| reader.iter().map(|site| site.depth)).min();
+        let depth =
+            depths.max().or_else(shallowest).filter(|_| shortcuts.upper_layers && !grows).unwrap_or(Depth::FULL);
         let length = match shortcuts.later_tokens && !grows {
             true => task.reads.last().map_or(1, |&(position, _)| position + 1),
             false => task.tokens.len(),
@@ -163,7 +166,7 @@ impl Running {
             }
         };
         let next = if generator.is_full() {
-            Next::End(Finish::Length)
+            Next::End(Finish::Length, None)
         } else {
             generator.next(computed.session.row_logits(row)?, guess)?
         };
@@ -174,8 +177,8 @@ impl Running {
         }
         report(EventKind::Latency(self.latency));
 
-        let finish = match next {
-            Next::End(finish) => finish,
+        let (finish, logprob) = match next {
+            Next::End(finish, logprob) => (finish, logprob),
             Next::Inject(tokens) => {
                 report(EventKind::Injected { position: self.length, tokens: tokens.clone() });
                 return Ok(Then::Extend(tokens));
@@ -189,10 +192,11 @@ impl Running {
                 if !is_full {
                     return Ok(Then::Extend(vec![token]));
                 }
-                Finish::Length
+                (Finish::Length, None)
             }
         };
-        report(EventKind::Ended { finish, rest: self.generator.take().map_or_else(Split::default, Generator::finish) });
+        let rest = self.generator.take().map_or_else(Split::default, Generator::finish);
+        report(EventKind::Ended { finish, rest, logprob });
         Ok(Then::Finish)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::generate::{Sampled, Split};
 use super::router::Reader;
 use super::steer::{Steered, mix};
-use super::{Finish, Generation, Latency};
+use super::{Finish, Generation, Latency, Logprob};
 use crate::llama::{MediaRow, Token};
 use crate::prompt::Placed;
 
@@ -106,8 +106,9 @@ pub(super) enum EventKind {
     Drafted(usize),
     /// How long generation has taken so far.
     Latency(Latency),
-    /// The last event of a task that generates: why it ended, and text that had been held back.
-    Ended { finish: Finish, rest: Split },
+    /// The last event of a task that generates: why it ended, text that had been held back, and the
+    /// log-probability of the token that ended it.
+    Ended { finish: Finish, rest: Split, logprob: Option<Logprob> },
     /// The last event of a task that does not generate.
     Done,
     /// The last event of a task whose sampling failed.

@@ -31,17 +31,25 @@ pub enum Error {
     NoRoom { dir: PathBuf, needed: u64, free: u64, advice: &'static str },
     #[error("the run was interrupted")]
     Interrupted,
-    #[error("{cause}\nWhat was finished is in {}: {prompts} of the prompts{}", kept.display(), if *resumes { advice(cause, kept) } else { ". It has no checkpoints, so --resume would erase that and start over".into() })]
-    Partial { cause: Box<Error>, prompts: u64, kept: PathBuf, resumes: bool },
+    /// `resumed` is the number of prompts in the checkpoint, if there is one.
+    #[error("{cause}\nWhat was finished is in {}: {prompts} of the prompts{}", kept.display(), advice(cause, kept, *prompts, *resumed))]
+    Partial { cause: Box<Error>, prompts: u64, kept: PathBuf, resumed: Option<u64> },
 }
 
-fn advice(cause: &Error, kept: &std::path::Path) -> String {
+fn advice(cause: &Error, kept: &std::path::Path, prompts: u64, resumed: Option<u64>) -> String {
+    let lost = match resumed {
+        None => return ". It has no checkpoints, so --resume would erase that and start over".into(),
+        Some(resumed) if resumed < prompts => {
+            format!(". Its last checkpoint has {resumed}, and resuming runs the others again")
+        }
+        Some(_) => String::new(),
+    };
     let how = if matches!(cause, Error::Job(JobError::Prompt { .. })) { " --set on_error=skip" } else { "" };
     let out = kept
         .parent()
         .filter(|_| output::Shard::of_folder(kept).is_some())
         .map_or_else(|| kept.with_extension(""), Into::into);
-    format!(". To carry on, add: --out {} --resume{how}", out.display())
+    format!("{lost}. To carry on, add: --out {} --resume{how}", out.display())
 }
 
 impl Error {

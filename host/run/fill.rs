@@ -6,7 +6,7 @@ use super::keeper::Keeper;
 use super::plugins::Opened;
 use super::verify::{self, Sample};
 use super::{Error, Loaded, NO_WINDOW, Progress, Run};
-use crate::engine::{Engine, Job, Parts};
+use crate::engine::{Engine, Job, JobError, Parts};
 use crate::output::{self, Manifest, RunFolder};
 use crate::pipeline::Resolved;
 use crate::prompt::{Prompts, Record};
@@ -31,7 +31,7 @@ impl Run<'_> {
         keeper.start.manifest.captures.values_mut().zip(has_generated).for_each(|(info, has)| info.has_generated = has);
         keeper.replay(self.pipeline, &mut parts.sinks)?;
         let (done, window_end) = (keeper.start.manifest.counts.prompts, keeper.start.window_end);
-        let (sample, sampled) = Sample::new(self.verify, total.saturating_sub(done));
+        let (sample, sampled) = Sample::new(&resolved.plan, self.verify, total.saturating_sub(done));
         // The writer is last, so that it stores what the plugins attach.
         parts.sinks.extend([Box::new(sample), keeper.writer()]);
         // Beside the output, because the system's temporary folder is often small or in memory.
@@ -58,6 +58,15 @@ impl Run<'_> {
         let rest_of_window = left.by_ref().take(window_end.map_or(0, |end| end.saturating_sub(next)) as usize);
         let ran = job.run_watched(&mut engine, rest_of_window, &mut after_step);
         let ran = ran.and_then(|()| job.run_watched(&mut engine, left, &mut after_step));
+        // A plugin or a write that failed may have left half a prompt behind, which no checkpoint may hold.
+        let is_orderly = |error: &Error| {
+            matches!(error, Error::Interrupted | Error::Job(JobError::Prompt { .. } | JobError::Engine(_)))
+        };
+        if ran.as_ref().is_err_and(is_orderly)
+            && let Err(error) = keeper.save(&mut job, &engine)
+        {
+            tracing::warn!("cannot make a last checkpoint: {error}");
+        }
         let mut failure = ran.and(job.close().map_err(Error::from)).err();
 
         // Files that could not be closed are not what a manifest would say.
@@ -71,7 +80,8 @@ impl Run<'_> {
             failure = Some(self.pipeline.problem(&["prompts", "window"], NO_WINDOW).into());
         }
         let sampled = Vec::from_iter(sampled.try_iter());
-        if !sampled.is_empty() && failure.is_none() {
+        let succeeded = |manifest: &Manifest| manifest.counts.prompts.saturating_sub(manifest.counts.failed);
+        if self.verify > 0 && succeeded(&manifest) > succeeded(&keeper.start.manifest) && failure.is_none() {
             engine.clear();
             let parts = self.plugins.open(self.pipeline, resolved, &loaded.info, None).map(|opened| opened.parts);
             match parts.and_then(|parts| verify::verify(resolved, loaded, parts, sampled)) {

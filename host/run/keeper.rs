@@ -23,6 +23,9 @@ pub struct Keeper<'a> {
     pub has_progress: bool,
     /// The prompts that succeeded, in the files of the latest checkpoint.
     pub kept: u64,
+    /// Those in its journal, which resuming does not run again either.
+    pub journalled: u64,
+    has_unsaved_steps: bool,
 }
 
 /// The captures as they are written. A sink's are all kept, since a new instance has to be shown them again.
@@ -49,7 +52,19 @@ impl<'a> Keeper<'a> {
         let (has_progress, now) = (start.manifest.counts.prompts > 0 || start.journal > 0, Instant::now());
         let (writer, interval) = (Arc::new(Mutex::new(writer)), pipeline.checkpoint());
         let kept = start.manifest.counts.prompts.saturating_sub(start.manifest.counts.failed);
-        Ok(Self { folder, kept, start, writer, journal: None, interval, began: now, saved: now, has_progress })
+        Ok(Self {
+            folder,
+            kept,
+            journalled: 0,
+            start,
+            writer,
+            journal: None,
+            interval,
+            began: now,
+            saved: now,
+            has_progress,
+            has_unsaved_steps: false,
+        })
     }
 
     pub fn writer(&self) -> Box<dyn Sink> {
@@ -91,13 +106,21 @@ impl<'a> Keeper<'a> {
             false => Ok(()),
         };
         self.journal = Some(Journal::open(self.folder, self.start.journal, restore)?);
+        self.journalled = job.saved_waiting();
         Ok(())
     }
 
     /// Makes a checkpoint at the end of each window, and inside one that takes long.
     pub fn after_step(&mut self, job: &mut Job, engine: &Engine) -> Result<(), Error> {
         let is_due = self.interval.is_some_and(|interval| job.is_done() || self.saved.elapsed() >= interval);
-        let Some(journal) = self.journal.as_mut().filter(|_| is_due) else { return Ok(()) };
+        self.has_unsaved_steps = true;
+        if is_due { self.save(job, engine) } else { Ok(()) }
+    }
+
+    /// Makes a checkpoint, unless they are off or no step has been made since the last.
+    pub fn save(&mut self, job: &mut Job, engine: &Engine) -> Result<(), Error> {
+        let is_of_use = self.interval.is_some() && std::mem::take(&mut self.has_unsaved_steps);
+        let Some(journal) = self.journal.as_mut().filter(|_| is_of_use) else { return Ok(()) };
         job.save_waiting(|outcome, frames| Ok::<_, Error>(journal.append(outcome, frames)?))?;
         let journal = if job.is_done() { 0 } else { journal.settle()? };
         let lengths = self.settle()?;
@@ -108,8 +131,8 @@ impl<'a> Keeper<'a> {
             window_end: job.window_end(),
         })?;
         self.journal.iter_mut().filter(|_| journal == 0).try_for_each(Journal::clear)?;
-        self.kept = job.totals().prompts - job.totals().failed;
-        (self.saved, self.has_progress) = (Instant::now(), self.has_progress || job.finished() > job.totals().failed);
+        (self.kept, self.journalled) = (job.totals().prompts - job.totals().failed, job.saved_waiting());
+        (self.saved, self.has_progress) = (Instant::now(), self.has_progress || self.kept + self.journalled > 0);
         Ok(())
     }
 

@@ -162,11 +162,13 @@ impl<'a> Run<'a> {
         start.manifest.pipeline = resolved.record.clone();
 
         let mut finished = start.manifest.counts.prompts - start.manifest.counts.failed;
+        let mut resumed = finished;
         let room = forecast.check_room(folder.target(), keeper::stored(self.pipeline, &start.manifest).values());
         let ran = room.and_then(|()| {
             let mut keeper = Keeper::new(&folder, self.pipeline, start)?;
             let ran = self.fill(&folder, &mut keeper, &resolved, loaded, forecast.prompts, watch);
             (is_worth_keeping, finished) = (is_worth_keeping || keeper.has_progress, keeper.kept);
+            resumed = keeper.kept + keeper.journalled;
             let (manifest, failure) = ran?;
             let written = folder.write_manifest(&manifest).map_err(Error::from);
             if written.is_ok() {
@@ -191,7 +193,7 @@ impl<'a> Run<'a> {
             cause: Box::new(cause),
             prompts: finished,
             kept,
-            resumes: self.pipeline.checkpoint().is_some(),
+            resumed: self.pipeline.checkpoint().map(|_| resumed),
         })
     }
 

@@ -66,15 +66,18 @@ impl Sweep<'_> {
         let prompts = summary.points.iter().map(|point| point.prompts.saturating_sub(point.failed)).sum::<u64>();
         match (ran, claimed) {
             (Ok(()), claimed) => Ok((claimed.map_or_else(Ok, RunFolder::finish)?, summary)),
-            (Err(Error::Partial { cause, prompts: more, resumes, .. }), _) => {
-                Err(Error::Partial { cause, prompts: prompts + more, kept: path, resumes })
-            }
+            (Err(Error::Partial { cause, prompts: more, resumed, .. }), _) => Err(Error::Partial {
+                cause,
+                prompts: prompts + more,
+                kept: path,
+                resumed: resumed.map(|more| prompts + more),
+            }),
             (Err(cause), Ok(folder)) if is_new && prompts == 0 => {
                 folder.discard();
                 Err(cause)
             }
             (Err(cause), _) if is_new => {
-                Err(Error::Partial { cause: cause.into(), prompts, kept: path, resumes: true })
+                Err(Error::Partial { cause: cause.into(), prompts, kept: path, resumed: Some(prompts) })
             }
             (Err(cause), _) => Err(cause),
         }

@@ -1,6 +1,7 @@
 //! Never losing a run.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
@@ -133,6 +134,34 @@ fn ctrl_c_and_a_failing_write_leave_a_run_that_resumes() {
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &["cannot write out.partial/", "--resume"]);
 
     assert!(work.finished(work.tapline(&RESUME)).files() == unbroken(&work, &1.into()).files());
+}
+
+#[test]
+fn the_prompts_that_an_interrupted_run_says_it_has_kept_are_not_run_again() {
+    for signal in ["INT", "TERM"] {
+        let mut work = work();
+        work.set_env("TAPLINE_LOG", "tapline::engine=trace");
+        let sets = ["generate.seed=1", "prompts.limit=2000"];
+        let mut child = start(&work, &sets);
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        lines.by_ref().filter(|line| line.contains("a step of")).nth(40);
+        assert!(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).status().unwrap().success());
+        let last = lines.last().unwrap();
+        let kept: u64 = last.split_once("out.partial: ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+        assert!(
+            child.wait().unwrap().code() == Some(1) && (100..2000).contains(&kept) && !last.contains("again"),
+            "{last}"
+        );
+
+        let exit = work.tapline(&[&RESUME[..], &["--set", sets[0], "--set", sets[1]]].concat());
+        let rows = |line: &str| line.split_once("a step of ")?.1.split(' ').next()?.parse::<u64>().ok();
+        let decoded_now: u64 = exit.stderr.lines().filter_map(rows).sum();
+        let (resumed, expected) = (work.finished(exit), work.run(PIPELINE, &sets));
+        assert_eq!(resumed.lines("results.jsonl"), expected.lines("results.jsonl"));
+        assert_equal(resumed.array("x").view(), expected.array("x").view());
+        // Each prompt that was kept saves at least its two generated tokens.
+        assert!(decoded_now + 2 * kept <= expected.manifest()["counts"]["decoded_tokens"].as_u64().unwrap());
+    }
 }
 
 #[test]

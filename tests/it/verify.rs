@@ -46,3 +46,15 @@ fn a_run_that_is_off_fails_and_says_where() {
     assert_mentions(&exit.stderr, &["`x`, resid_post at layer 9", "does not agree with the plain path"]);
     assert_eq!(work.open(exit.stdout.trim()).manifest()["verified"]["passed"], false);
 }
+
+#[test]
+fn prompts_without_frames_are_passed_over_and_nothing_to_compare_does_not_pass() {
+    let yaml = "model: {source: tiny.gguf}\ncapture: {x: {layers: 0, tokens: {plugin: ends}}}
+plugins: {ends: {source: builtin:sentence-ends}}\nprompts: {items: [no end here, Yes it ends., And so does this.]}";
+    let work = Work::with_tiny_model();
+    let verify = |limit| work.try_run_file(&work.write("p.yaml", yaml), &["--verify", "1"], &[limit]);
+    assert_mentions(&verify("prompts.limit=3").stderr, &["verified 1 rows of 1 prompts"]);
+    let exit = verify("prompts.limit=1");
+    assert_eq!(exit.status, 1);
+    assert_mentions(&exit.stderr, &["--verify found nothing to compare"]);
+}

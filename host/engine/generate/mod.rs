@@ -109,7 +109,8 @@ pub(super) enum Next {
     Token(Sampled),
     /// Feeds the marker that closes a thought block.
     Inject(Vec<Token>),
-    End(Finish),
+    /// With the log-probability of the token that ends it, if one does and they are asked for.
+    End(Finish, Option<Logprob>),
 }
 
 pub(super) struct Generator {
@@ -170,7 +171,8 @@ impl Generator {
         let bias = ramp.map_or(0.0, |(ramp, cap)| ramp.bias(self.thoughts.answer_tokens() + 1, cap, self.boundary));
         let token = self.sampler.sample(logits, bias, self.constrained)?;
         if self.model.is_end_of_generation(token) {
-            return Ok(Next::End(if bias > 0.0 { Finish::Length } else { Finish::Eos }));
+            let logprob = self.settings.logprobs.map(|top| logprob(&self.model, logits, token, top));
+            return Ok(Next::End(if bias > 0.0 { Finish::Length } else { Finish::Eos }, logprob));
         }
         let grammars = match (self.constrained, self.thoughts.is_inside()) {
             (false, _) => Grammars::None,
@@ -204,7 +206,7 @@ impl Generator {
     fn inject(&mut self, marker: &str) -> Result<Next, Error> {
         let tokens = self.model.tokenize_fragment(marker, Special { add: false, parse: true })?;
         if tokens.is_empty() || self.length + tokens.len() > self.context {
-            return Ok(Next::End(Finish::Length));
+            return Ok(Next::End(Finish::Length, None));
         }
         tokens.iter().try_for_each(|&token| self.sampler.accept(token, Grammars::None))?;
         self.thoughts.close();

@@ -78,7 +78,8 @@ impl Flight {
             EventKind::Injected { position, tokens } => self.transcript.inject(position, tokens),
             EventKind::Drafted(count) => self.transcript.answer.draft.get_or_insert_default().add(count as u64, 0),
             EventKind::Latency(latency) => self.outcome.latency = latency,
-            EventKind::Ended { finish, rest } => {
+            EventKind::Ended { finish, rest, logprob } => {
+                self.transcript.answer.ending = logprob;
                 step = Some(self.transcript.end(&self.prompt, finish, rest, &mut shared.stops))
             }
             EventKind::Done => self.finish(shared)?,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::flight::{Flight, spill_fault};
 use super::{Job, JobError, Totals};
-use crate::engine::{Frame, Outcome};
+use crate::engine::{Frame, OnError, Outcome};
 
 impl Job {
     /// Goes on from a job whose sinks had been given so much. Call it before adding rows.
@@ -23,11 +23,14 @@ impl Job {
     }
 
     /// Shows `save` each prompt that is over and waits for its turn, unless it has been shown before.
+    /// One whose error has ended the job is left to be tried again.
     pub(crate) fn save_waiting<E: From<JobError>>(
         &mut self,
         mut save: impl FnMut(&Outcome, &[Frame]) -> Result<(), E>,
     ) -> Result<(), E> {
-        for flight in self.flights.values_mut().filter(|flight| flight.is_over && !flight.is_saved) {
+        let skips_errors = self.shared.plan.on_error == OnError::Skip;
+        let is_settled = |flight: &Flight| flight.is_over && (skips_errors || flight.outcome.error.is_none());
+        for flight in self.flights.values_mut().filter(|flight| is_settled(flight) && !flight.is_saved) {
             let mut frames = Vec::new();
             for (capture, held) in flight.frames.iter().enumerate() {
                 for (origin, held) in held {
@@ -39,6 +42,12 @@ impl Job {
             flight.is_saved = true;
         }
         Ok(())
+    }
+
+    /// How many prompts that succeeded have been saved or restored, and are not with the sinks yet.
+    pub(crate) fn saved_waiting(&self) -> u64 {
+        let waiting = self.flights.values().filter(|flight| flight.is_saved).chain(self.restored.values());
+        waiting.filter(|flight| flight.outcome.error.is_none()).count() as u64
     }
 
     /// Takes a prompt that [`save_waiting`](Self::save_waiting) showed. When its row is added, it is not run again.

@@ -47,7 +47,12 @@ impl Runtime {
             config.with_directory(std::path::absolute(folder).ok()?);
             Cache::new(config).ok()
         });
-        let engine = Engine::new(Config::new().epoch_interruption(true).cache(cache))?;
+        let mut config = Config::new();
+        if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+            // Under `ulimit -v`, a memory cannot have the 4 GiB of address space that spares it checks of bounds.
+            config.memory_reservation(0).memory_reservation_for_growth(16 << 20).memory_guard_size(64 << 10);
+        }
+        let engine = Engine::new(config.epoch_interruption(true).cache(cache))?;
 
         let mut linker = Linker::new(&engine);
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;

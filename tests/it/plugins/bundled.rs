@@ -151,3 +151,25 @@ print(json.dumps([top, [[hit(index[i]) for i in np.argsort(-x[:, 1] @ d)[:4]] fo
     };
     assert_eq!(Json::from_iter(run.lines("plugins/t/top.jsonl").iter().map(hits)), expected[1]);
 }
+
+#[test]
+fn a_prompt_in_which_a_selector_picks_nothing_takes_no_step_deeper() {
+    let mut work = Work::with_tiny_model();
+    work.set_env("TAPLINE_LOG", "tapline::engine=trace");
+    let yaml = "model: {source: tiny.gguf}\ncapture: {x: {layers: 0, tokens: {plugin: ends}}}\nsession: {sequences: 2}
+plugins: {ends: {source: builtin:sentence-ends}}\nprompts: {items: [no end here, Yes it ends., nor here, Or so., or here]}";
+    let exit = work.try_run(yaml, &[]);
+    assert!(exit.stderr.contains("left early") && !exit.stderr.contains("ran to the end"), "{}", exit.stderr);
+    assert_eq!(work.finished(exit).index("x", "prompt"), json!([1, 3]));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn plugins_start_under_a_limit_on_address_space() {
+    let (mut work, path) = (Work::new(), repo("pipelines/plugins.yaml"));
+    let free = work.run_example("plugins", &[]);
+    work.run_with(&["sh", "-c", "ulimit -v 8000000; exec \"$0\" \"$@\"", env!("CARGO_BIN_EXE_tapline")]);
+    assert!(work.finished(work.try_run_file(&path, &["--verify", "2"], &[])).files() == free.files());
+    let checked = work.tapline(&["check", path.to_str().unwrap()]);
+    assert_eq!((checked.status, checked.stderr.as_str()), (0, ""));
+}
