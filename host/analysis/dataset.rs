@@ -1,8 +1,8 @@
 //! A capture's frames with their labels, read a few rows at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use indexmap::IndexSet;
 use ndarray::{Array2, ArrayView1};
@@ -10,16 +10,38 @@ use ndarray::{Array2, ArrayView1};
 use super::labels::{self, Labelling, Lookup};
 use super::unfit;
 use crate::engine::Label;
-use crate::output::{Error, Manifest, Reader};
+use crate::output::{Error, Manifest, Provenance, Reader};
+use crate::prompt::Variants;
 
 /// The most bytes of frames in memory at once, unless a single layer is more.
 const BUDGET: usize = 1 << 30;
 
-/// One capture of a run, with a class and a group for each frame. Failed prompts have no frames.
+/// How frames get their classes.
+#[derive(Debug, Clone, Copy)]
+pub enum Classes<'a> {
+    /// By their labels, of which there must be two or more.
+    ByLabel,
+    /// By their labels, as those of the data that a probe was trained on. One class will do.
+    Like(&'a Dataset),
+    /// The first run's are positive. With `pairs`, prompts of equal numbers form a group unless a column gives groups.
+    ByRun {
+        /// See above.
+        pairs: bool,
+    },
+}
+
+/// One capture of some runs, with a class and a group for each frame. Failed prompts have no frames.
 #[derive(Debug)]
 pub struct Dataset {
-    folder: PathBuf,
-    /// The run's manifest.
+    folders: Vec<PathBuf>,
+    /// How later runs' rows differ from the first's.
+    pub mismatches: Vec<String>,
+    /// All the labels that occur.
+    labels: IndexSet<String>,
+    /// A hash of each prompt that has frames.
+    prompts: HashSet<u64>,
+    is_per_token: bool,
+    /// The first run's manifest.
     pub manifest: Manifest,
     /// The capture's name.
     pub capture: String,
@@ -39,45 +61,107 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads the labels of the capture that is named, or of the only one.
-    pub fn open(folder: &Path, capture: Option<&str>, labelling: &Labelling) -> Result<Self, Error> {
-        let manifest = Manifest::read(folder)?;
+    /// Reads the labels of the capture that is named, or of the only one. There is at least one folder.
+    pub fn open(
+        folders: &[PathBuf],
+        capture: Option<&str>,
+        labelling: &Labelling,
+        classes: Classes,
+    ) -> Result<Self, Error> {
+        let manifest = Manifest::read(&folders[0])?;
         let (capture, info) = manifest.one_saved(capture).map(|(name, info)| (name.clone(), info.clone()))?;
-        let lookup = Lookup::new(labelling, &manifest)?;
-        let (mut names, mut group_names, mut labels, mut groups) =
-            (IndexSet::new(), IndexSet::new(), Vec::new(), Vec::new());
-        let mut joined = labelling.file.clone().map(|file| (file, HashMap::new()));
-        for read in Reader::of_capture(folder, &capture)? {
-            let (outcome, frames) = read?;
-            if let Some((_, prompts)) = &mut joined {
-                let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&outcome.prompt_token_ids);
-                prompts.insert(crate::prompt::cell_text(&outcome.id).into_owned(), hash);
-            }
-            if frames.is_empty() {
-                continue;
-            }
-            let label = names.insert_full(labels::canonical(&lookup.text(&outcome, &labelling.label)?)).0;
-            let group =
-                labelling.group.as_ref().map_or(Ok(outcome.prompt.to_string()), |name| lookup.text(&outcome, name))?;
-            labels.extend(std::iter::repeat_n(label, frames.len()));
-            groups.extend(std::iter::repeat_n(group_names.insert_full(group).0, frames.len()));
-        }
-        if labels.is_empty() {
-            return Err(unfit(format!("`{capture}` has no frames")));
-        }
-        let positive = labels::positive(&names, labelling)?;
-        Ok(Self {
-            folder: folder.to_owned(),
-            classes: labels.iter().map(|&label| names[label] == positive).collect(),
-            group_names: labelling.group.is_some().then_some(group_names),
+        let has_groups = labelling.group.is_some()
+            || manifest.has_variants() && labelling.label == Variants::NAME
+            || matches!(classes, Classes::ByRun { pairs: true });
+        let mut data = Self {
+            folders: folders.to_vec(),
+            mismatches: Vec::new(),
+            labels: IndexSet::new(),
+            prompts: HashSet::new(),
+            is_per_token: false,
+            classes: Vec::new(),
+            groups: Vec::new(),
+            group_names: None,
+            positive: String::new(),
             width: info.shape[2] as usize,
             rows: info.rows,
-            joined,
+            joined: labelling.file.clone().map(|file| (file, HashMap::new())),
             manifest,
             capture,
-            positive,
-            groups,
-        })
+        };
+        let (mut group_names, mut labels) = (IndexSet::new(), Vec::new());
+        for (run, folder) in folders.iter().enumerate() {
+            let reader = Reader::of_capture(folder, &data.capture)?;
+            data.admit(folder, reader.manifest())?;
+            let lookup = Lookup::new(labelling, reader.manifest())?;
+            for read in reader {
+                let (outcome, frames) = read?;
+                let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&outcome.prompt_token_ids);
+                if let Some((_, prompts)) = &mut data.joined {
+                    prompts.insert(crate::prompt::cell_text(&outcome.id).into_owned(), hash);
+                }
+                if frames.is_empty() {
+                    continue;
+                }
+                let (label, mut group) = match classes {
+                    Classes::ByRun { .. } => (["first", "second"][run.min(1)].into(), lookup.group(&outcome)?),
+                    _ => (labels::canonical(&lookup.text(&outcome, &labelling.label)?), lookup.group(&outcome)?),
+                };
+                // Numbers of rows and prompts mean the same in two runs only if those are paired.
+                if run > 0 && labelling.group.is_none() && !matches!(classes, Classes::ByRun { .. }) {
+                    group = format!("{group} of {}", folder.display());
+                }
+                data.prompts.insert(hash);
+                data.is_per_token |= frames.len() > 1;
+                labels.extend(std::iter::repeat_n(data.labels.insert_full(label).0, frames.len()));
+                data.groups.extend(std::iter::repeat_n(group_names.insert_full(group).0, frames.len()));
+            }
+        }
+        if labels.is_empty() {
+            return Err(unfit(format!("`{}` has no frames", data.capture)));
+        }
+        data.positive = match classes {
+            Classes::ByRun { .. } if data.labels.len() == 2 => "first".into(),
+            Classes::ByRun { .. } => return Err(unfit(format!("`{}` has no frames in one of the runs", data.capture))),
+            Classes::Like(trained) if labelling.positive.is_some() || data.labels.is_subset(&trained.labels) => {
+                trained.positive.clone()
+            }
+            _ => labels::positive(&data.labels, labelling)?,
+        };
+        data.classes = labels.iter().map(|&label| data.labels[label] == data.positive).collect();
+        data.group_names = has_groups.then_some(group_names);
+        Ok(data)
+    }
+
+    /// Fails unless a run's frames can stand beside the first run's, and notes how else they differ.
+    fn admit(&mut self, folder: &std::path::Path, other: &Manifest) -> Result<(), Error> {
+        let info = &other.captures[&self.capture];
+        if info.rows != self.rows || info.shape[2] != self.width as u64 {
+            return Err(unfit(format!(
+                "`{}` has other layers, points or widths in {}",
+                self.capture,
+                folder.display()
+            )));
+        }
+        for (row, label) in self.rows.iter().enumerate().take(1) {
+            let theirs = Provenance::of(&other.model, &other.pipeline["capture"][&self.capture], label);
+            self.mismatches.extend(self.provenance(row).mismatches(&theirs, true));
+        }
+        Ok(())
+    }
+
+    /// What one of its rows is.
+    pub fn provenance(&self, row: usize) -> Provenance {
+        let Manifest { model, pipeline, .. } = &self.manifest;
+        Provenance {
+            per_token: self.is_per_token,
+            ..Provenance::of(model, &pipeline["capture"][&self.capture], &self.rows[row])
+        }
+    }
+
+    /// How many of its distinct prompts another has too, and how many it has.
+    pub fn overlap(&self, other: &Self) -> (usize, usize) {
+        (self.prompts.intersection(&other.prompts).count(), self.prompts.len())
     }
 
     /// How many rows to read at once.
@@ -90,7 +174,8 @@ impl Dataset {
         let mut matrices = Vec::from_iter(rows.iter().map(|_| Array2::zeros((0, self.width))));
         let too_large = |_| unfit("a layer of the capture does not fit in memory");
         matrices.iter_mut().try_for_each(|matrix| matrix.reserve_rows(self.classes.len())).map_err(too_large)?;
-        for read in Reader::of_capture(&self.folder, &self.capture)? {
+        let readers = self.folders.iter().map(|folder| Reader::of_capture(folder, &self.capture));
+        for read in readers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten() {
             for frame in read?.1 {
                 for (matrix, row) in matrices.iter_mut().zip(rows) {
                     let values = frame.values.get(row * self.width..(row + 1) * self.width).unwrap_or_default();
@@ -103,7 +188,7 @@ impl Dataset {
         }
         match matrices.iter().all(|matrix| matrix.nrows() == self.classes.len()) {
             true => Ok(matrices),
-            false => Err(unfit(format!("{} changed while it was being read", self.folder.display()))),
+            false => Err(unfit(format!("{} changed while it was being read", self.folders[0].display()))),
         }
     }
 }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::{Dataset, pca, unfit};
 use crate::engine::Point;
 use crate::llama::ControlVector;
-use crate::output::{Error, NewFile, npy};
+use crate::output::{Error, NewFile, Provenance, npy};
 
 /// How a direction is found.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -69,13 +69,14 @@ fn find(frames: ArrayView2<f32>, pairs: &[[Vec<usize>; 2]], method: Method) -> A
 pub fn save_direction(vectors: &ControlVector, data: &Dataset, path: &Path) -> Result<Option<&'static str>, Error> {
     let is_output = data.rows.iter().all(|row| row.point == Some(Point::ResidPost));
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let mut file = NewFile::create(path)?;
+    let (mut file, provenance) = (NewFile::create(path)?, data.provenance(0));
     let note = if extension == "npz" {
         let values = Vec::from_iter(vectors.0.iter().flat_map(|(_, vector)| vector.iter().copied()));
         let values = Array2::from_shape_vec((vectors.0.len(), data.width), values).map_err(unfit)?;
         let layers = Array1::from_iter(vectors.0.iter().map(|(layer, _)| *layer as i64));
         file.with(|out| {
-            npy::write_npz(out, &[("vectors", values.view().into_dyn())], &[("layers", layers.view().into_dyn())])
+            let (floats, integers) = ([("vectors", values.view().into_dyn())], [("layers", layers.view().into_dyn())]);
+            npy::write_npz(out, &floats, &integers, Some(&provenance))
         })?;
         (!is_output).then_some("the capture is not of `resid_post`, which is where `steer` applies a layer's vector")
     } else if extension != "gguf" {
@@ -83,7 +84,9 @@ pub fn save_direction(vectors: &ControlVector, data: &Dataset, path: &Path) -> R
     } else if !is_output || vectors.0.iter().all(|(layer, _)| *layer == 0) {
         return Err(unfit("a control vector holds only `resid_post` of layer 1 and up; write an .npz"));
     } else {
-        file.with(|out| vectors.write(out, &data.manifest.model.architecture))?;
+        file.with(|out| {
+            vectors.write_with(out, &data.manifest.model.architecture, Some((Provenance::KEY, provenance.to_json())))
+        })?;
         vectors
             .0
             .iter()

@@ -9,7 +9,7 @@ use super::unfit;
 use crate::engine::Outcome;
 use crate::output::{Error, Manifest};
 use crate::pipeline::Input;
-use crate::prompt::{Columns, cell_text, column, missing_column};
+use crate::prompt::{Columns, Variants, cell_text, column, missing_column};
 
 /// Pairs of labels of which the first is plainly the positive one.
 const PAIRS: [[&str; 2]; 6] =
@@ -31,11 +31,14 @@ pub struct Labelling {
 /// Finds the columns of a run's prompts.
 pub(super) struct Lookup {
     joined: Option<(PathBuf, HashMap<String, Columns>)>,
+    /// The column whose equal values keep prompts together. The variants of one row stay together by default.
+    group: Option<String>,
 }
 
 impl Lookup {
     pub fn new(labelling: &Labelling, manifest: &Manifest) -> Result<Self, Error> {
-        let Some(path) = &labelling.file else { return Ok(Self { joined: None }) };
+        let group = labelling.group.clone().or(manifest.has_variants().then(|| Variants::ROW.into()));
+        let Some(path) = &labelling.file else { return Ok(Self { joined: None, group }) };
         let key = manifest.pipeline["prompts"]["id"].as_str().unwrap_or("id");
         let input = Input::of_file(path, &[key.to_owned(), "id".into(), labelling.label.clone()]).map_err(unfit)?;
         let mut rows = HashMap::new();
@@ -49,7 +52,12 @@ impl Lookup {
                 return Err(unfit(format!("{}: an earlier row has the id {id:?} too", record.origin)));
             }
         }
-        Ok(Self { joined: Some((path.clone(), rows)) })
+        Ok(Self { joined: Some((path.clone(), rows)), group })
+    }
+
+    /// The name of a prompt's group. Without groups, that is its number.
+    pub fn group(&self, outcome: &Outcome) -> Result<String, Error> {
+        self.group.as_ref().map_or(Ok(outcome.prompt.to_string()), |name| self.text(outcome, name))
     }
 
     /// A prompt's value in a column, without spaces around it.

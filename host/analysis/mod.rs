@@ -7,12 +7,14 @@ mod logistic;
 mod pca;
 mod probe;
 mod report;
+mod saved;
 
-pub use dataset::Dataset;
+pub use dataset::{Classes, Dataset};
 pub use direction::{Method, direction, save_direction};
 pub use labels::Labelling;
-pub use probe::{LayerScore, Probe, ProbeOptions, probe};
+pub use probe::{LayerScore, ProbeOptions, probe};
 pub use report::{ReportOptions, report};
+pub use saved::Probe;
 
 use crate::output::Error;
 

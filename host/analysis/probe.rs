@@ -1,15 +1,13 @@
 //! A logistic probe for each layer, scored on frames that it has not seen.
 
-use std::path::Path;
-
-use ndarray::{Array2, ArrayView2, arr0};
+use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::logistic::{self, Lesson, Linear};
-use super::{Dataset, draw, unfit};
+use super::{Dataset, Probe, draw, unfit};
 use crate::engine::{Label, resolve_index};
-use crate::output::{Error, NewFile, npy};
+use crate::output::Error;
 
 /// How to train and score probes.
 #[derive(Debug, Clone)]
@@ -35,7 +33,7 @@ impl Default for ProbeOptions {
 pub struct Score {
     /// The share that is right at a threshold of one half.
     pub accuracy: f64,
-    /// The area under the ROC curve.
+    /// The area under the ROC curve. NaN if there is only one class.
     pub auc: f64,
 }
 
@@ -50,6 +48,9 @@ pub struct LayerScore {
     pub score: Score,
     /// With the training labels shuffled.
     pub baseline: Score,
+    /// With a test run, the scores of cross-validation on the training run, by which the best row is chosen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cross_validated: Option<Score>,
     /// Whether every model of the true labels reached its optimum.
     pub converged: bool,
 }
@@ -59,19 +60,12 @@ pub struct LayerScore {
 pub struct Probed {
     /// For each row that was probed.
     pub layers: Vec<LayerScore>,
-    /// The index in `layers` with the best accuracy, and then the best AUC.
+    /// The index in `layers` with the best cross-validated accuracy, and then the best AUC. A test run has no say in it.
     pub best: usize,
     /// That row's probe, trained on all the frames.
     pub probe: Probe,
     /// The folds, unless another run was the test.
     pub folds: Option<usize>,
-}
-
-/// Scores a row as `sigmoid(weights · row + bias)`.
-#[derive(Debug, Clone)]
-pub struct Probe {
-    pub(super) linear: Linear,
-    pub(super) layer: Option<usize>,
 }
 
 /// Trains on one data set, and scores by cross-validation or on `test`.
@@ -106,6 +100,9 @@ pub fn probe(data: &Dataset, test: Option<&Dataset>, options: &ProbeOptions) -> 
     };
 
     let trial = Trial::new(&data.classes, &data.groups, test.is_none(), options)?;
+    // None if there is nothing to choose, or too little to choose by.
+    let choosing =
+        Trial::new(&data.classes, &data.groups, true, options).ok().filter(|_| test.is_some() && rows.len() > 1);
     let mut results = Vec::new();
     for rows in rows.chunks(test.map_or(usize::MAX, Dataset::stride).min(data.stride())) {
         let held_out = test
@@ -113,12 +110,18 @@ pub fn probe(data: &Dataset, test: Option<&Dataset>, options: &ProbeOptions) -> 
             .transpose()?;
         results.par_extend(data.read(rows)?.par_iter().zip(rows).enumerate().map(|(index, (frames, row))| {
             let held_out = held_out.as_ref().zip(test).map(|(frames, test)| (&frames[index], &test.classes[..]));
-            trial.run(&data.rows[*row], frames.view(), held_out)
+            let (score, linear) = trial.run(&data.rows[*row], frames.view(), held_out);
+            let cross_validated = choosing.as_ref().map(|it| it.run(&score.row, frames.view(), None).0.score);
+            (LayerScore { cross_validated, ..score }, linear)
         }));
     }
-    let merit = |&index: &usize| [results[index].0.score.accuracy, results[index].0.score.auc].map(f64::to_bits);
+    let merit = |&index: &usize| {
+        let LayerScore { score, cross_validated, .. } = results[index].0;
+        if test.is_some() { cross_validated } else { Some(score) }.map(|it| [it.accuracy, it.auc].map(f64::to_bits))
+    };
     let best = (0..results.len()).rev().max_by_key(merit).unwrap_or(0);
-    let probe = Probe { linear: results[best].1.clone(), layer: results[best].0.row.layer };
+    let provenance = Some(data.provenance(rows[best]));
+    let probe = Probe { linear: results[best].1.clone(), layer: results[best].0.row.layer, provenance };
     Ok(Probed {
         layers: results.into_iter().map(|(score, _)| score).collect(),
         best,
@@ -204,14 +207,18 @@ impl<'a> Trial<'a> {
             ),
         };
         let converged = models[..self.folds].iter().chain(models.last()).all(|model| model.converged);
-        let score =
-            LayerScore { row: row.clone(), converged, score: judge(&models), baseline: judge(&models[self.folds..]) };
+        let score = LayerScore {
+            row: row.clone(),
+            converged,
+            cross_validated: None,
+            score: judge(&models),
+            baseline: judge(&models[self.folds..]),
+        };
         (score, models.swap_remove(2 * self.folds))
     }
 }
 
 impl Score {
-    /// Both classes must occur.
     fn of(logits: impl Iterator<Item = f32>, classes: &[bool]) -> Self {
         let mut scored = Vec::from_iter(logits.zip(classes.iter().copied()));
         scored.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -225,44 +232,5 @@ impl Score {
         let (right, all) =
             (scored.iter().filter(|(logit, class)| (*logit > 0.0) == *class).count() as f64, scored.len() as f64);
         Self { accuracy: right / all, auc: wins / (below * (all - below)) }
-    }
-}
-
-impl Probe {
-    /// Writes the `.npz` that `builtin:probe-stop` reads.
-    pub fn save(&self, mut file: NewFile) -> Result<(), Error> {
-        let layer = arr0(self.layer.ok_or_else(|| unfit("a saved probe names a layer, and this row has none"))? as i64);
-        let (weights, bias) = (self.linear.weights.view().into_dyn(), arr0(self.linear.bias));
-        file.with(|out| {
-            npy::write_npz(
-                out,
-                &[("weights", weights), ("bias", bias.view().into_dyn())],
-                &[("layer", layer.view().into_dyn())],
-            )
-        })?;
-        file.finish()
-    }
-
-    /// Reads such a file, for a model of so many layers.
-    pub(super) fn read(path: &Path, layers: usize) -> Result<Self, Error> {
-        let read = || {
-            let bytes = crate::pipeline::Sources::default().read(path)?;
-            let array = |name: &str| {
-                npy::member(&bytes, name)?
-                    .filter(|it| it.iter().all(|value| value.is_finite()))
-                    .ok_or(format!("it has no finite `{name}`"))
-            };
-            let one = |name: &str| array(name)?.first().copied().ok_or(format!("its `{name}` is empty"));
-            let layer = resolve_index(one("layer")? as i64, layers).ok_or("the model does not have its layer")?;
-            Ok(Self {
-                linear: Linear {
-                    weights: array("weights")?.into_iter().collect(),
-                    bias: one("bias")?,
-                    converged: true,
-                },
-                layer: Some(layer),
-            })
-        };
-        read().map_err(|problem: String| unfit(format!("cannot use the probe {}: {problem}", path.display())))
     }
 }

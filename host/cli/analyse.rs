@@ -1,8 +1,8 @@
-//! `tapline probe` and `tapline direction`.
+//! `tapline probe`, and the flags for labels that other commands share.
 
 use std::path::{Path, PathBuf};
 
-use crate::analysis::{self, Dataset, Labelling, LayerScore, Method, ProbeOptions};
+use crate::analysis::{self, Classes, Dataset, Labelling, LayerScore, ProbeOptions};
 use crate::output::NewFile;
 use serde_json::json;
 
@@ -12,13 +12,13 @@ use super::report::{self, Failure};
 #[derive(clap::Args)]
 pub struct Labels {
     /// The positive label, against all others [default: 1, true, yes or positive]
-    #[arg(long, value_name = "VALUE", requires = "label", allow_hyphen_values = true)]
+    #[arg(long, value_name = "VALUE", allow_hyphen_values = true)]
     positive: Option<String>,
     /// A column whose equal values keep prompts together: in one fold, or as a pair
-    #[arg(long, value_name = "COLUMN", requires = "label")]
+    #[arg(long, value_name = "COLUMN")]
     group: Option<String>,
     /// A file of further columns, joined to the run's prompts on their id
-    #[arg(long, value_name = "FILE", requires = "label")]
+    #[arg(long, value_name = "FILE")]
     labels: Option<PathBuf>,
 }
 
@@ -48,23 +48,39 @@ struct Data {
 }
 
 impl Data {
-    fn open(&self, run: &Path, labels: Option<&PathBuf>) -> Result<Dataset, Failure> {
-        let labelling =
+    fn open(&self, run: &Path, labels: Option<&PathBuf>, classes: Classes) -> Result<Dataset, Failure> {
+        let mut labelling =
             Labelling { file: labels.or(self.labels.labels.as_ref()).cloned(), ..self.labels.with(&self.label) };
-        let data = Dataset::open(run, self.capture.as_deref(), &labelling)?;
+        // A test run has no folds, so it need not have the column.
+        labelling.group.take_if(|_| matches!(classes, Classes::Like(_)));
+        let data = Dataset::open(&[run.to_owned()], self.capture.as_deref(), &labelling, classes)?;
         report::caveats(run, &data.manifest);
         Ok(data)
     }
+}
 
-    fn describe(&self, data: &Dataset) -> String {
-        let positives = data.classes.iter().filter(|&&class| class).count();
-        format!(
-            "{} frames of `{}`, {positives} of them with {} = {:?}",
-            data.classes.len(),
-            data.capture,
-            self.label,
-            data.positive
-        )
+/// A data set's size and balance.
+pub fn describe(data: &Dataset, label: &str) -> String {
+    let (frames, positives) = (data.classes.len(), positives(data));
+    format!("{frames} frames of `{}`, {positives} of them with {label} = {:?}", data.capture, data.positive)
+}
+
+fn positives(data: &Dataset) -> usize {
+    data.classes.iter().filter(|&&class| class).count()
+}
+
+/// Warns of what keeps a test from showing how a probe does on new prompts of the same kind.
+fn check_test(data: &Dataset, test: &Dataset) {
+    match test.overlap(data) {
+        (0, _) => {}
+        (shared, all) => {
+            report::note(&format!("warning: {shared} of the test's {all} prompts are in the training run too"))
+        }
+    }
+    let twins =
+        (0..data.rows.len()).find_map(|row| Some((row, test.rows.iter().position(|it| *it == data.rows[row])?)));
+    if let Some((ours, theirs)) = twins {
+        report::mismatches("the probe", &data.provenance(ours).mismatches(&test.provenance(theirs), true));
     }
 }
 
@@ -72,8 +88,8 @@ impl Data {
 pub struct ProbeArguments {
     #[command(flatten)]
     data: Data,
-    /// Score on this run, not by cross-validation
-    #[arg(long, value_name = "RUN", conflicts_with_all = ["folds", "group"])]
+    /// Score on this run. Cross-validation then only chooses the layer
+    #[arg(long, value_name = "RUN")]
     test: Option<PathBuf>,
     /// The test run's labels, if they are not in --labels
     #[arg(long, value_name = "FILE", requires = "test")]
@@ -100,72 +116,57 @@ pub struct ProbeArguments {
 
 pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
     let ProbeArguments { data: source, layer, folds, l2, seed, .. } = arguments;
-    let (data, file) = (source.open(&source.run, None)?, arguments.out.as_deref().map(NewFile::create).transpose()?);
-    let test = arguments.test.as_deref().map(|run| source.open(run, arguments.test_labels.as_ref())).transpose()?;
-    if test.as_ref().is_some_and(|test| test.manifest.model.sha256 != data.manifest.model.sha256) {
-        report::note("warning: the two runs are of different model files");
-    }
+    let data = source.open(&source.run, None, Classes::ByLabel)?;
+    let file = arguments.out.as_deref().map(NewFile::create).transpose()?;
+    let test =
+        arguments.test.as_deref().map(|run| source.open(run, arguments.test_labels.as_ref(), Classes::Like(&data)));
+    let test = test.transpose()?;
     if file.is_some() && data.rows.iter().all(|row| row.layer.is_none()) {
         return Err(Failure::new(
             format!("a saved probe names a layer, and {} has none; leave out --out", data.rows[0]),
             true,
         ));
     }
-    report::note(&source.describe(&data));
+    report::note(&describe(&data, &source.label));
+    if let Some(test) = &test {
+        report::note(&format!("The test has {}", describe(test, &source.label)));
+        check_test(&data, test);
+    }
     let probed =
         analysis::probe(&data, test.as_ref(), &ProbeOptions { layer: *layer, folds: *folds, l2: *l2, seed: *seed })?;
     let best = &probed.layers[probed.best].row;
     if probed.layers.iter().any(|layer| !layer.converged) {
         report::note("warning: some probes stopped short of their optimum; raise --l2");
     }
+    let is_chosen = probed.layers[0].cross_validated.is_some();
+    if test.is_some() && probed.layers.len() > 1 && !is_chosen {
+        report::note(
+            "warning: the training run is too small to choose a layer by, so the first is taken; give --layer",
+        );
+    }
     if let Some((file, path)) = file.zip(arguments.out.as_ref()) {
         probed.probe.save(file)?;
-        if best.point != Some(crate::engine::Point::ResidPost) {
-            report::note(
-                "warning: the file names only the layer, so take care to use it on a capture of the same point or tensor",
-            );
-        }
         report::note(&format!("Saved the probe of {best} as {}", path.display()));
     }
     if arguments.json {
         let (frames, layers) = (data.classes.len(), &probed.layers);
-        let json = json!({"capture": data.capture, "positive": data.positive, "frames": frames, "folds": probed.folds, "best_layer": best.layer, "layers": layers});
+        let test = test.map(|test| json!({"frames": test.classes.len(), "positives": positives(&test)}));
+        let json = json!({"capture": data.capture, "positive": data.positive, "frames": frames, "positives": positives(&data), "test": test, "folds": probed.folds, "best_layer": best.layer, "layers": layers});
         return report::result(&format!("{json:#}"));
     }
     let is_plain = probed.layers.iter().all(|it| it.row.point == best.point && it.row.token.is_none());
-    let line = |(index, LayerScore { row, score, baseline, .. }): (usize, &LayerScore)| {
+    let line = |(index, LayerScore { row, score, baseline, cross_validated, .. }): (usize, &LayerScore)| {
         let token = row.token.map(|token| format!(", token {token}")).unwrap_or_default();
         let name = row.layer.filter(|_| is_plain).map_or(format!("{row}{token}"), |layer| layer.to_string());
-        let figures = [score.accuracy, score.auc, baseline.accuracy, baseline.auc].map(|figure| format!("{figure:.3}"));
+        let figures = [score.accuracy, score.auc, baseline.accuracy, baseline.auc].into_iter();
+        let figures = figures.chain(cross_validated.map(|it| it.accuracy));
+        let figures = figures.map(|figure| if figure.is_nan() { "-".into() } else { format!("{figure:.3}") });
         [name].into_iter().chain(figures).chain([if index == probed.best { "best" } else { "" }.into()]).collect()
     };
-    let header = ["layer", "accuracy", "AUC", "shuffled accuracy", "shuffled AUC", ""].map(String::from).into();
+    let header = ["layer", "accuracy", "AUC", "shuffled accuracy", "shuffled AUC"].into_iter();
+    let header =
+        header.chain(is_chosen.then_some("accuracy in training folds")).chain([""]).map(String::from).collect();
     report::result(&report::table(&Vec::from_iter(
         [header].into_iter().chain(probed.layers.iter().enumerate().map(line)),
     )))
-}
-
-#[derive(clap::Args)]
-pub struct DirectionArguments {
-    #[command(flatten)]
-    data: Data,
-    /// An .npz, or a .gguf for a llama.cpp control vector
-    #[arg(long, value_name = "FILE")]
-    out: PathBuf,
-    /// The difference of the classes' means, or the first principal component of each --group's difference
-    #[arg(long, default_value = "mean", value_parser = ["mean", "pca"])]
-    method: String,
-}
-
-pub fn direction(DirectionArguments { data: source, out, method }: &DirectionArguments) -> Result<(), Failure> {
-    let data = source.open(&source.run, None)?;
-    let vectors = analysis::direction(&data, if method == "pca" { Method::Pca } else { Method::Mean })?;
-    analysis::save_direction(&vectors, &data, out)?
-        .into_iter()
-        .for_each(|note| report::note(&format!("warning: {note}")));
-    let norm = |vector: &[f32]| vector.iter().map(|value| value * value).sum::<f32>().sqrt();
-    let rows = vectors.0.iter().map(|(layer, vector)| vec![layer.to_string(), format!("{:.3}", norm(vector))]);
-    let rows = Vec::from_iter([vec!["layer".into(), "norm".into()]].into_iter().chain(rows));
-    report::note(&format!("{}\n{}", source.describe(&data), report::table(&rows)));
-    report::result(&out.to_string_lossy())
 }

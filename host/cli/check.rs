@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::engine::Estimate;
+use crate::engine::{Estimate, Steering};
 use crate::llama::MEDIA_TOKEN;
 use crate::prompt::Prompt;
 use crate::run::{self, Outlook};
@@ -58,7 +58,13 @@ fn describe(Outlook { loaded, resolved, forecast, first, points, estimate, .. }:
             .push(format!("memory   {about}{} planned beyond the weights, under a cap of {cap}", HumanBytes(*planned)));
     }
     lines.extend((*points > 0).then(|| format!("sweep    {points} runs, of which this is the first")));
-    let column = resolved.captures.keys().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
+    let mut names = Vec::from_iter(resolved.captures.keys().cloned());
+    for (name, what) in resolved.plan.steer.iter().map(Steering::describe) {
+        let tokens = crate::prompt::cell_text(&resolved.record["steer"][name]["tokens"]);
+        lines.push(format!("steer    {name} {what}, for the tokens {tokens}"));
+        names.push(format!("steer.{name}"));
+    }
+    let column = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
     for (prompt, selections) in first.sample.iter().take(SHOWN_PROMPTS) {
         lines.push(format!(
             "\nprompt {} ({}): {} tokens",
@@ -72,7 +78,7 @@ fn describe(Outlook { loaded, resolved, forecast, first, points, estimate, .. }:
             "text",
             if text.len() < prompt.text.len() { " ..." } else { "" }
         ));
-        let names = resolved.captures.keys().map(String::as_str).zip(selections.iter().map(Vec::as_slice));
+        let names = names.iter().map(String::as_str).zip(selections.iter().map(Vec::as_slice));
         for (name, selected) in names.chain(selections.is_empty().then_some(("tokens", &[][..]))) {
             lines.push(format!("  {name:column$}  {}", marked(prompt, selected)));
         }

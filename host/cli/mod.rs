@@ -2,9 +2,11 @@
 
 mod analyse;
 mod check;
+mod direction;
 mod init;
 mod inspect;
 mod plugin;
+mod predict;
 mod progress;
 mod publish;
 mod report;
@@ -44,8 +46,10 @@ enum Command {
     Serve(serve::Arguments),
     /// Train a logistic probe on each layer of a run, and score it
     Probe(analyse::ProbeArguments),
-    /// Find the direction in which two classes of a run differ, to steer with
-    Direction(analyse::DirectionArguments),
+    /// Score each prompt of a run with a saved probe
+    Predict(predict::Arguments),
+    /// Find the direction in which two classes or two runs differ, to steer with
+    Direction(direction::Arguments),
     /// Write one HTML page about a run or a sweep
     Report(publish::ReportArguments),
     /// Write a run as safetensors, Parquet or a SAELens data set
@@ -85,7 +89,8 @@ pub fn main() -> ExitCode {
         }
         Command::Serve(arguments) => serve::main(arguments),
         Command::Probe(arguments) => analyse::probe(&arguments),
-        Command::Direction(arguments) => analyse::direction(&arguments),
+        Command::Predict(arguments) => predict::main(&arguments),
+        Command::Direction(arguments) => direction::main(&arguments),
         Command::Report(arguments) => publish::page(arguments),
         Command::Export(arguments) => publish::export(&arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),

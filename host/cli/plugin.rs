@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::output::{Manifest, Provenance};
+use crate::pipeline::Sources;
 use crate::plugin::project::{self, Language};
 use crate::plugin::{BUILTINS, Declaration, Limits, Plugin, Role, Source};
 use crate::run::Recording;
@@ -116,6 +118,9 @@ fn test(Test { plugin, run, capture, config, limits, file, out }: Test) -> Resul
         limits,
     })?;
     let recording = run.as_deref().map_or_else(|| Ok(Recording::made_up()), Recording::open)?;
+    if let Some(run) = &run {
+        warn_of_mismatches(&plugin, &Manifest::read(run)?, &capture);
+    }
     if let Some(out) = &out {
         plugin.require(Role::Sink)?;
         crate::output::RunFolder::check(out)?;
@@ -138,4 +143,18 @@ fn test(Test { plugin, run, capture, config, limits, file, out }: Test) -> Resul
         ));
     }
     printed
+}
+
+/// Warns of each of a plugin's files that was fitted on other rows than those of a run's captures.
+fn warn_of_mismatches(plugin: &Plugin, manifest: &Manifest, captures: &[String]) {
+    for path in plugin.declaration().files.values() {
+        let Some(fitted) = Sources::default().read(path).ok().and_then(|bytes| Provenance::read(&bytes)) else {
+            continue;
+        };
+        let given = manifest.captures.iter().filter(|(name, _)| captures.is_empty() || captures.contains(name));
+        let rows = given.flat_map(|(name, info)| {
+            info.rows.iter().map(move |row| Provenance::of(&manifest.model, &manifest.pipeline["capture"][name], row))
+        });
+        report::mismatches(&path.to_string_lossy(), &fitted.least_mismatches(rows));
+    }
 }

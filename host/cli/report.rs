@@ -76,8 +76,15 @@ pub fn caveats(run: &std::path::Path, manifest: &crate::output::Manifest) {
     }
 }
 
-/// Rows in aligned columns.
+/// Warns that something is used on other rows than it was fitted on.
+pub fn mismatches(subject: &str, mismatches: &[String]) {
+    mismatches.iter().for_each(|it| note(&super::progress::printable(&format!("warning: {subject} {it}"))));
+}
+
+/// Rows in aligned columns. A cell's line breaks and tabs are written as escapes.
 pub fn table(rows: &[Vec<String>]) -> String {
+    let on_one_line = |cell: &String| cell.replace('\n', "\\n").replace('\r', "\\r").replace('\t', "\\t");
+    let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(on_one_line))));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60);
     let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).map(width));
     let line = |row: &Vec<String>| {

@@ -95,6 +95,20 @@ impl Steering {
         self.nudges.is_empty() || self.nudges.iter().any(|nudge| nudge.site.depth <= site.depth)
     }
 
+    /// Its name, and what it does in a few words.
+    pub(crate) fn describe(&self) -> (&str, String) {
+        let Some(Nudge { mode, scale, .. }) = self.nudges.first() else {
+            return (&self.name, "does nothing at scale 0".into());
+        };
+        let layers = Vec::from_iter(self.nudges.iter().filter_map(|nudge| nudge.site.label.layer));
+        let norms = self.nudges.iter().map(|nudge| nudge.vector.iter().map(|value| value * value).sum::<f32>().sqrt());
+        let what = match mode {
+            SteerMode::Add => format!("adds {scale} times a vector of norm up to {:.3}", norms.fold(0.0, f32::max)),
+            SteerMode::Ablate => format!("removes {scale} times the projection on a vector"),
+        };
+        (&self.name, format!("{what} at the layers {layers:?}"))
+    }
+
     /// What it does to a task, unless that is nothing. `positions` are in order.
     pub(super) fn at(&self, positions: Vec<usize>, generated: bool) -> Option<Steered> {
         (!self.nudges.is_empty()).then(|| Steered {
@@ -117,6 +131,11 @@ impl Nudge {
 }
 
 impl Steered {
+    /// Its positions in the prompt, if it is what that steering does.
+    pub fn by(&self, steering: &Steering) -> Option<&[usize]> {
+        Arc::ptr_eq(&self.nudges, &steering.nudges).then_some(&self.positions)
+    }
+
     /// Whether it changes a position of a sequence whose prompt has `prompt` tokens.
     pub fn covers(&self, position: usize, prompt: usize) -> bool {
         if position < prompt { self.positions.binary_search(&position).is_ok() } else { self.generated }

@@ -107,17 +107,28 @@ impl ControlVector {
 
     /// Writes it as GGUF, for a model of this architecture. The format has no place for layer 0, which is left out.
     pub fn write(&self, out: &mut impl Write, architecture: &str) -> io::Result<()> {
+        self.write_with(out, architecture, None)
+    }
+
+    /// The same with one more key and its text.
+    pub(crate) fn write_with(
+        &self,
+        out: &mut impl Write,
+        architecture: &str,
+        note: Option<(&str, String)>,
+    ) -> io::Result<()> {
         let vectors = Vec::from_iter(self.0.iter().filter(|(layer, _)| *layer > 0));
         let tensors = Vec::from_iter(vectors.iter().map(|(layer, values)| TensorInfo {
             name: format!("direction.{layer}"),
             shape: vec![values.len()],
             storage: Storage::F32,
         }));
-        let metadata = [
+        let mut metadata = vec![
             ("general.architecture".into(), Value::Text("controlvector".into())),
             ("controlvector.model_hint".into(), Value::Text(architecture.into())),
             ("controlvector.layer_count".into(), Value::I32(vectors.len() as i32)),
         ];
+        metadata.extend(note.map(|(key, text)| (key.into(), Value::Text(text))));
         gguf::write::<Box<dyn std::error::Error + Send + Sync>>(out, &metadata, &tensors, |index| {
             Ok(vectors[index].1.clone())
         })

@@ -198,3 +198,12 @@ impl Drop for Header {
 fn c_string(text: &str) -> Result<CString, Error> {
     CString::new(text).map_err(|_| Error::Gguf(format!("{text:?} holds a NUL byte")))
 }
+
+/// The text under a key of ours in a small file's metadata. It finds the key by its bytes, without reading the others.
+pub(crate) fn find_text<'a>(file: &'a [u8], key: &str) -> Option<&'a str> {
+    // The key's length and the key, and then GGUF's number for a text.
+    let start = [&(key.len() as u64).to_le_bytes(), key.as_bytes(), &8u32.to_le_bytes()].concat();
+    let at = file.windows(start.len()).position(|window| window == start)?;
+    let (length, rest) = file[at + start.len()..].split_first_chunk()?;
+    str::from_utf8(rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?)?).ok()
+}

@@ -34,11 +34,26 @@ impl Manifest {
         }
     }
 
+    /// Puts its captures, plugins and steerings in the order of another's, as a tool such as `jq -S` may have
+    /// changed it. Steerings keep theirs where the hashes of their files could not tell a real change of order.
+    pub(crate) fn order_like(&mut self, other: &Self) {
+        self.captures.sort_by_cached_key(|name, _| other.captures.get_index_of(name));
+        let files_differ = BTreeSet::from_iter(&self.inputs.files).len() == self.inputs.files.len();
+        for key in ["capture", "plugins"].into_iter().chain(files_differ.then_some("steer")) {
+            let order = other.pipeline[key].as_object();
+            if let Some((entries, order)) = self.pipeline.get_mut(key).and_then(Json::as_object_mut).zip(order) {
+                let mut sorted = Vec::from_iter(std::mem::take(entries));
+                sorted.sort_by_key(|(name, _)| order.keys().position(|other| other == name));
+                entries.extend(sorted);
+            }
+        }
+    }
+
     /// Each way in which `now` is another run, in words.
     pub(crate) fn changes(&self, now: &Self) -> Vec<String> {
         let then = self;
         let has_same_plugins = then.plugins.len() == now.plugins.len()
-            && then.plugins.values().zip(now.plugins.values()).all(|(then, now)| then.is_same(now));
+            && then.plugins.iter().all(|(name, then)| now.plugins.get(name).is_some_and(|now| then.is_same(now)));
         let whole = [
             (then.model.hashes() != now.model.hashes(), "the model".into()),
             (

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{CaptureInfo, Error, Manifest, Reader, Shard, ShardInfo};
+use super::{CaptureInfo, Error, Manifest, Reader, Shard, ShardInfo, SweepSummary};
 use crate::engine::{Frame, Outcome};
 
 /// All the shards of a run, or a run that has none.
@@ -47,6 +47,7 @@ impl Joined {
         let mut parts = Self::find(runs)?.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
         parts.sort_by_key(|(_, manifest)| manifest.shard.as_ref().map(|info| info.shard.index()));
         let mut manifest = parts.first().ok_or_else(|| Error::Unfit("no run is named".into()))?.1.clone();
+        parts.iter_mut().for_each(|(_, other)| other.order_like(&manifest));
         check(&parts)?;
         Manifest::warn_if_mixed(parts.iter().map(|(_, manifest)| manifest));
         parts[1..].iter().for_each(|(_, other)| add(&mut manifest, other));
@@ -55,6 +56,23 @@ impl Joined {
             file.take_if(|file| for_sinks.contains(file));
         }
         Ok(Self { parts, manifest })
+    }
+
+    /// A sweep's summary and each of its runs, from its folder or its shards. None if these are not a sweep's.
+    pub fn open_sweep(
+        folders: &[PathBuf],
+        open: fn(&[PathBuf]) -> Result<Self, Error>,
+    ) -> Result<Option<(SweepSummary, Vec<Self>)>, Error> {
+        let shards = Self::find(folders)?;
+        let sweeps = shards.iter().map(|shard| SweepSummary::read(shard)).collect::<Result<Vec<_>, _>>()?;
+        let Some(summary) = sweeps.iter().flatten().next().cloned() else { return Ok(None) };
+        let points = |it: &SweepSummary| Vec::from_iter(it.points.iter().map(|it| (it.dir.clone(), it.values.clone())));
+        if let Some(at) = sweeps.iter().position(|other| other.as_ref().map(points) != Some(points(&summary))) {
+            return Err(Error::Unfit(format!("{} is no shard of the same sweep", shards[at].display())));
+        }
+        let of_point = |dir: &str| open(&Vec::from_iter(shards.iter().map(|shard| shard.join(dir))));
+        let runs = summary.points.iter().map(|point| of_point(&point.dir)).collect::<Result<_, _>>()?;
+        Ok(Some((summary, runs)))
     }
 
     /// Calls `take` with each prompt in order, and with its frames of one capture or of all that are stored.
@@ -67,7 +85,9 @@ impl Joined {
         for (folder, manifest) in &self.parts {
             let (mut due, before) = (manifest.shard.as_ref().map(|info| info.prompts.start), starts.clone());
             let miscounted = || Error::reading(folder)("its results and its manifest disagree; was it edited?");
-            for stored in Reader::of_captures(folder, |name| capture.is_none_or(|capture| capture == name))? {
+            for stored in
+                Reader::of_captures(folder, manifest.clone(), |name| capture.is_none_or(|capture| capture == name))?
+            {
                 let (mut outcome, frames) = stored?;
                 for (name, start) in manifest.captures.keys().zip(&mut starts) {
                     let span = outcome.frames.get_mut(name).ok_or_else(miscounted)?;

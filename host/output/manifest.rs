@@ -76,6 +76,11 @@ impl Manifest {
     /// The layout that this version writes.
     pub const FORMAT: u32 = 1;
 
+    /// Whether each row of input gave several prompts, through `prompts.variants`.
+    pub(crate) fn has_variants(&self) -> bool {
+        self.pipeline["prompts"]["variants"].is_object()
+    }
+
     /// The number of its first prompt.
     pub(crate) fn first_prompt(&self) -> u64 {
         self.shard.as_ref().map_or(0, |info| info.prompts.start)

@@ -9,6 +9,7 @@ mod joined;
 mod log;
 mod manifest;
 pub mod npy;
+mod provenance;
 pub(crate) mod reader;
 mod shard;
 mod sweep;
@@ -25,6 +26,7 @@ pub(crate) use joined::Joined;
 pub(crate) use manifest::{
     CaptureInfo, FileInfo, Inputs, Manifest, ModelInfo, PluginInfo, Timings, Verified, Versions,
 };
+pub(crate) use provenance::Provenance;
 pub(crate) use reader::Reader;
 pub(crate) use shard::{Shard, ShardInfo};
 pub(crate) use sweep::SweepSummary;

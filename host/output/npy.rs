@@ -10,7 +10,7 @@ use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Error, NewFile};
+use super::{Error, NewFile, Provenance};
 use crate::engine::{Capture, Dtype};
 
 /// Room for any three extents, so that a header can be rewritten in place as frames are added.
@@ -29,6 +29,7 @@ pub(crate) fn write_npz(
     out: impl Write + Seek,
     floats: &[(&str, ArrayViewD<f32>)],
     integers: &[(&str, ArrayViewD<i64>)],
+    provenance: Option<&Provenance>,
 ) -> io::Result<()> {
     let (mut archive, options) =
         (ZipWriter::new(out), SimpleFileOptions::default().compression_method(CompressionMethod::Stored));
@@ -40,20 +41,30 @@ pub(crate) fn write_npz(
         archive.start_file(format!("{name}.npy"), options)?;
         array.write_npy(&mut archive).map_err(io::Error::other)?;
     }
+    if let Some(provenance) = provenance {
+        archive.start_file(Provenance::MEMBER, options)?;
+        archive.write_all(provenance.to_json().as_bytes())?;
+    }
     archive.finish()?.flush()
 }
 
 /// An array of an `.npz`, if it has one of this name.
 pub(crate) fn member(npz: &[u8], name: &str) -> Result<Option<ArrayD<f32>>, String> {
+    let bytes = raw_member(npz, &format!("{name}.npy"))?;
+    bytes.map(|bytes| parse(&bytes)).transpose().map_err(|problem| format!("`{name}`: {problem}"))
+}
+
+/// The bytes of a file in an `.npz`, if it has one of this name.
+pub(super) fn raw_member(npz: &[u8], file: &str) -> Result<Option<Vec<u8>>, String> {
     let damaged = |error: &dyn std::fmt::Display| format!("it is no sound .npz: {error}");
     let mut archive = ZipArchive::new(io::Cursor::new(npz)).map_err(|error| damaged(&error))?;
     let mut bytes = Vec::new();
-    match archive.by_name(&format!("{name}.npy")) {
+    match archive.by_name(file) {
         Err(ZipError::FileNotFound) => return Ok(None),
         member => member.map_err(|error| damaged(&error))?.take(MAX_MEMBER).read_to_end(&mut bytes),
     }
     .map_err(|error| damaged(&error))?;
-    parse(&bytes).map(Some).map_err(|problem| format!("`{name}`: {problem}"))
+    Ok(Some(bytes))
 }
 
 /// The crate's parser allocates what a header claims, and takes time that doubles with each nested bracket.
@@ -70,16 +81,22 @@ pub(super) fn read_header(file: &mut impl io::BufRead) -> Result<Header, String>
 /// An `.npy` of floats or integers, as `f32`.
 pub(crate) fn parse(mut bytes: &[u8]) -> Result<ArrayD<f32>, String> {
     let header = read_header(&mut bytes)?;
-    let values = match header.type_descriptor.as_string().map(String::as_str) {
-        Some("<f2") => Dtype::F16.decode(bytes),
-        Some("<f4") => Dtype::F32.decode(bytes),
-        Some("<f8") => bytes.as_chunks().0.iter().map(|&value| f64::from_le_bytes(value) as f32).collect(),
-        Some("<i4") => bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value) as f32).collect(),
-        Some("<i8") => bytes.as_chunks().0.iter().map(|&value| i64::from_le_bytes(value) as f32).collect(),
-        _ => return Err(format!("it holds {}; save it as float32", header.type_descriptor)),
-    };
+    let values = header.type_descriptor.as_string().and_then(|descr| decode(descr, bytes));
+    let values = values.ok_or_else(|| format!("it holds {}; save it as float32", header.type_descriptor))?;
     let array = ArrayD::from_shape_vec(IxDyn(&header.shape).set_f(header.layout.is_fortran()), values);
     array.map_err(|_| "it is not as long as its shape says".into())
+}
+
+/// Values of the type that NumPy names so, as `f32`. Returns None for a type that is not read.
+pub(crate) fn decode(descr: &str, bytes: &[u8]) -> Option<Vec<f32>> {
+    Some(match descr {
+        "<f2" => Dtype::F16.decode(bytes),
+        "<f4" => Dtype::F32.decode(bytes),
+        "<f8" => bytes.as_chunks().0.iter().map(|&value| f64::from_le_bytes(value) as f32).collect(),
+        "<i4" => bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value) as f32).collect(),
+        "<i8" => bytes.as_chunks().0.iter().map(|&value| i64::from_le_bytes(value) as f32).collect(),
+        _ => return None,
+    })
 }
 
 impl Capture {

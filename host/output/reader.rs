@@ -37,19 +37,19 @@ struct Lines {
 impl Reader {
     /// Opens a run folder. Captures that were saved without their array or index give no frames.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        Self::of(folder, confined(folder)?)
+        Self::of(folder, confined(folder, Manifest::read(folder)?)?)
     }
 
     /// Opens a run folder for the frames of one capture alone. If that has no index, a frame's token is known
     /// only where a prompt has a frame for each of its tokens.
     pub fn of_capture(folder: &Path, name: &str) -> Result<Self, Error> {
-        let reader = Self::of_captures(folder, |other| other == name)?;
+        let reader = Self::of_captures(folder, Manifest::read(folder)?, |other| other == name)?;
         reader.manifest.saved(Some(name))?;
         Ok(reader)
     }
 
-    pub(super) fn of_captures(folder: &Path, wants: impl Fn(&str) -> bool) -> Result<Self, Error> {
-        Self::with(folder, confined(folder)?, |name, _| wants(name))
+    pub(super) fn of_captures(folder: &Path, manifest: Manifest, wants: impl Fn(&str) -> bool) -> Result<Self, Error> {
+        Self::with(folder, confined(folder, manifest)?, |name, _| wants(name))
     }
 
     /// Opens a run folder for its results alone.
@@ -151,8 +151,7 @@ impl Lines {
 }
 
 /// A folder's manifest, unless it names a file elsewhere.
-fn confined(folder: &Path) -> Result<Manifest, Error> {
-    let manifest = Manifest::read(folder)?;
+fn confined(folder: &Path, manifest: Manifest) -> Result<Manifest, Error> {
     let mut files = manifest.captures.values().flat_map(|info| info.file.iter().chain(&info.index));
     if let Some(name) = files.find(|name| Path::new(name).file_name().is_none_or(|plain| plain != name.as_str())) {
         return Err(Error::reading(folder)(format!("its manifest names {name:?}, which is outside it")));

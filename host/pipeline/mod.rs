@@ -6,6 +6,7 @@ mod capture;
 mod cursor;
 mod draft;
 mod generate;
+mod mismatches;
 mod model;
 mod plugins;
 mod problem;
@@ -19,6 +20,7 @@ mod sources;
 mod spec;
 mod steer;
 mod sweep;
+mod vectors;
 mod warnings;
 mod yaml;
 

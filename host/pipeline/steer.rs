@@ -1,24 +1,21 @@
-//! `steer`, and the files that hold its vectors.
+//! Resolves `steer`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use ndarray::ArrayD;
 use serde::{Deserialize, Serialize};
 
 use super::capture::Resolver;
 use super::cursor::Cursor;
 use super::spec::{Indices, SelectorSpec, Selectors};
+use super::vectors::Vectors;
 use super::yaml::Shape;
 use super::{Problem, Sources};
 use crate::engine::{Point, Site, SteerMode, Steering};
-use crate::llama::ControlVector;
-use crate::output::npy;
 
 #[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SteerSpec {
-    /// An `.npy`, an `.npz` with `vectors` and `layers`, a probe, or a control-vector GGUF.
+    /// An `.npy`, an `.npz` or `.safetensors` with `vectors` and `layers`, a probe, or a control-vector GGUF.
     pub vector: PathBuf,
     /// The blocks whose output is changed. Default: those that the file names.
     layers: Option<Indices>,
@@ -38,12 +35,6 @@ fn one() -> f32 {
     1.0
 }
 
-/// A file's vectors, and their layers if it names them.
-struct Vectors {
-    rows: Vec<Vec<f32>>,
-    layers: Option<Vec<i64>>,
-}
-
 pub fn steering(
     name: &str,
     spec: &SteerSpec,
@@ -58,7 +49,10 @@ pub fn steering(
         file.check(read.map_err(|problem| format!("cannot use {}: {problem}", path.display())))?;
     let named: Option<Vec<_>> =
         named.map(|named| named.into_iter().map(|layer| resolver.layer(layer, &file)).collect()).transpose()?;
-    at.forbid(&[("from_layer", spec.from_layer.is_some() && named.is_none())], "with an .npy, which names no layers")?;
+    at.forbid(
+        &[("from_layer", spec.from_layer.is_some() && named.is_none())],
+        "with this file, which names no layers",
+    )?;
     let from_layer = spec.from_layer.map(|layer| resolver.layer(layer, &at.key("from_layer"))).transpose()?;
 
     let layers = match (&spec.layers, &named) {
@@ -95,39 +89,4 @@ pub fn steering(
     }
     let picks = resolver.picks(spec.tokens.as_ref().unwrap_or(&Shape::Scalar(SelectorSpec::All)), &at.key("tokens"))?;
     file.check(Steering::new(name, spec.mode, spec.scale, vectors, picks))
-}
-
-impl Vectors {
-    fn parse(bytes: &[u8]) -> Result<Self, String> {
-        if bytes.starts_with(b"GGUF") {
-            // From a copy, so that what is used is what was hashed.
-            let copy = tempfile::NamedTempFile::new().and_then(|mut copy| copy.write_all(bytes).map(|()| copy));
-            let ControlVector(read) = ControlVector::read(copy.map_err(|error| error.to_string())?.path())?;
-            let (layers, rows) = read.into_iter().map(|(layer, row)| (layer as i64, row)).unzip();
-            Ok(Self { rows, layers: Some(layers) })
-        } else if bytes.starts_with(b"PK") {
-            let pair = |rows, layers| Ok::<_, String>(npy::member(bytes, rows)?.zip(npy::member(bytes, layers)?));
-            let found = pair("vectors", "layers")?.or(pair("weights", "layer")?);
-            let (vectors, layers) =
-                found.ok_or("it has neither `vectors` and `layers`, nor a probe's `weights` and `layer`")?;
-            let rows = rows(&vectors)?;
-            if layers.len() != rows.len() || layers.iter().any(|layer| layer.fract() != 0.0) {
-                return Err(format!("it must name a whole layer for each of its {} vectors", rows.len()));
-            }
-            Ok(Self { rows, layers: Some(layers.iter().map(|&layer| layer as i64).collect()) })
-        } else if bytes.starts_with(b"\x93NUMPY") {
-            Ok(Self { rows: rows(&npy::parse(bytes)?)?, layers: None })
-        } else {
-            Err("it is no .npy, .npz or GGUF file".into())
-        }
-    }
-}
-
-fn rows(array: &ArrayD<f32>) -> Result<Vec<Vec<f32>>, String> {
-    match array.shape() {
-        [_] | [_, _] | [1, _, _] | [_, 1, _] if !array.is_empty() => {
-            Ok(array.rows().into_iter().map(|row| row.to_vec()).collect())
-        }
-        shape => Err(format!("its shape is {shape:?}, not (width) or (layers, width)")),
-    }
 }

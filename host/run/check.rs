@@ -135,6 +135,7 @@ fn rehearse(
     if let Some((prompt, _)) = first.sample.first() {
         checked.warnings.extend(pipeline.warnings(&resolved, &loaded.model, prompt, forecast.prompts));
     }
+    checked.warnings.extend(pipeline.mismatches(&resolved, &loaded.info));
     let dir = pipeline.output_dir().unwrap_or("runs".into());
     if let Err(error) =
         forecast.check_room(&dir, super::keeper::stored(pipeline, &run.manifest(&resolved, &loaded, None)).values())

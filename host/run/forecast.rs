@@ -23,7 +23,7 @@ pub struct Forecast {
     pub is_exact: bool,
     /// For each capture, its frames with the shortest and with the longest answers. `None` if a plugin decides by their values.
     pub frames: Vec<Option<RangeInclusive<u64>>>,
-    /// The prompts of the sample, each with the positions that each capture reads.
+    /// The prompts of the sample, each with the positions that each capture reads and then that each steering changes.
     pub sample: Vec<(Arc<Prompt>, Vec<Vec<usize>>)>,
     /// The errors of the others.
     pub failures: Vec<String>,
@@ -95,7 +95,9 @@ impl Forecast {
             let least = frames.as_ref().map_or(0, |frames| *frames.start());
             // A sample can mislead, unless all its prompts are alike.
             let is_sure = self.is_exact
-                || self.sample.windows(2).all(|pair| pair[0].1.iter().map(Vec::len).eq(pair[1].1.iter().map(Vec::len)));
+                || self.sample.windows(2).all(|pair| {
+                    pair[0].1.iter().zip(&pair[1].1).take(self.frames.len()).all(|(a, b)| a.len() == b.len())
+                });
             let left = (least / if is_sure { 1 } else { 2 }).saturating_sub(info.shape[0]);
             left.saturating_mul(info.frame_bytes()) * u64::from(info.file.is_some())
         };

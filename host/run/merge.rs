@@ -5,23 +5,14 @@ use std::sync::Arc;
 
 use super::{Error, plugins};
 use crate::engine::{JobError, Sink};
-use crate::output::{self, Joined, RunFolder, SweepSummary, Writer};
+use crate::output::{Joined, RunFolder, Writer};
 
 /// Joins all the shards of a run or a sweep, or the folder that holds them, into `out`, which must not exist.
 /// It needs no model, and leaves the shards as they are. `overrides` may change its sinks. Returns the new folder.
 pub fn merge(shards: &[PathBuf], overrides: &[String], out: &Path) -> Result<PathBuf, Error> {
-    let shards = Joined::find(shards)?;
-    let sweeps = shards.iter().map(|shard| SweepSummary::read(shard)).collect::<Result<Vec<_>, _>>()?;
-    let Some(mut summary) = sweeps.iter().flatten().next().cloned() else {
-        return merge_run(&Joined::open(&shards)?, overrides, out);
+    let Some((mut summary, runs)) = Joined::open_sweep(shards, Joined::open)? else {
+        return merge_run(&Joined::open(shards)?, overrides, out);
     };
-
-    let points = |it: &SweepSummary| Vec::from_iter(it.points.iter().map(|it| (it.dir.clone(), it.values.clone())));
-    if let Some(at) = sweeps.iter().position(|other| other.as_ref().map(points) != Some(points(&summary))) {
-        return Err(output::Error::Unfit(format!("{} is no shard of the same sweep", shards[at].display())).into());
-    }
-    let of_point = |dir: &str| Joined::open(&Vec::from_iter(shards.iter().map(|shard| shard.join(dir))));
-    let runs = summary.points.iter().map(|point| of_point(&point.dir)).collect::<Result<Vec<_>, _>>()?;
     whole_or_nothing(out, |folder| {
         for (point, joined) in summary.points.iter_mut().zip(&runs) {
             merge_run(joined, overrides, &folder.path().join(&point.dir))?;

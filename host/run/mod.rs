@@ -130,6 +130,7 @@ impl<'a> Run<'a> {
             return Err(self.pipeline.problem(&["sweep"], "a sweep is run by `run::Sweep`").into());
         }
         let mut resolved = self.pipeline.resolve(&loaded.model, &loaded.companions)?;
+        self.pipeline.mismatches(&resolved, &loaded.info).iter().for_each(|it| tracing::warn!("{}", it.message));
         if self.verify > 0 {
             verify::check_sites(self.pipeline, &resolved, &loaded.model)?;
         }

@@ -33,6 +33,7 @@ impl Revision {
         let plugins = Plugins::load(&pipeline)?;
         let loaded = host.shelf.get(pipeline.model(), progress)?;
         let mut resolved = pipeline.resolve(&loaded.model, &loaded.companions)?;
+        pipeline.mismatches(&resolved, &loaded.info).iter().for_each(|it| tracing::warn!("{}", it.message));
         // A request can reach no file.
         Arc::make_mut(&mut resolved.plan).prompts.media.folder = None;
 

@@ -73,7 +73,8 @@ fn shards_give_what_the_whole_run_does_and_misfits_leave_nothing_behind() {
     work.numpy("from safetensors.numpy import load_file\nnp.testing.assert_equal(load_file('joined.safetensors'), load_file('whole.safetensors'))");
     for (arguments, why) in [
         ("shards shards/shard-0-of-2 --format parquet", "given twice"),
-        ("run ragged --format parquet", "a run of its own"),
+        ("run shards --format parquet", "a run of its own"),
+        ("run ragged --format saelens --capture x", "prompt 1 has 3 frames"),
         ("ragged --format saelens --capture x", "prompt 1 has 3 frames, after prompts of 2"),
         ("ragged --format saelens --capture pooled", "no known token"),
         ("ragged --format parquet", "choose one with --capture"),
@@ -83,4 +84,20 @@ fn shards_give_what_the_whole_run_does_and_misfits_leave_nothing_behind() {
         assert_eq!(std::fs::read_dir(work.path("new")).map_or(0, Iterator::count), 0);
     }
     work.wrong("export run --format saelens --capture x --out merged", "never overwrites");
+}
+
+#[test]
+fn a_sweep_or_several_runs_give_a_folder_with_an_export_of_each() {
+    let work = Work::with_tiny_model();
+    work.write("p.yaml", format!("{PIPELINE}sweep: {{capture.x.layers: [0, 1]}}"));
+    work.ok("run p.yaml --out sweep");
+    (0..2).for_each(|index| drop(work.ok(&format!("run p.yaml --out shards --shard {index}/2"))));
+    for (number, runs) in ["sweep", "sweep/0-layers=0 sweep/1-layers=1", "shards"].into_iter().enumerate() {
+        work.ok(&format!("export {runs} --format safetensors --out {number}"));
+        work.numpy(&format!(
+            "from safetensors.numpy import load_file
+for name in '0-layers=0', '1-layers=1':
+    assert np.allclose(load_file(f'{number}/{{name}}.safetensors')['x'], np.load(f'sweep/{{name}}/x.npy'), atol=1e-5)"
+        ));
+    }
 }

@@ -32,6 +32,7 @@ mod precision;
 mod prompt_files;
 mod reference;
 mod report;
+mod research_loop;
 mod resume;
 mod run_folder;
 mod sampling;

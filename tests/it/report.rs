@@ -105,3 +105,21 @@ fn a_sweeps_answers_stand_side_by_side_and_markup_stays_text() {
     let seen = ask(&work, &work.ok("report <img> --label <b>"), body);
     assert_eq!(seen, json!([[markup, "<b>yes</b>", "no", "q", "<b>yes</b>", "no"], 0, 3, "<img> · tapline", 3]));
 }
+
+#[test]
+fn a_probe_scores_every_run_of_a_sweep() {
+    let work = labelled_runs();
+    work.ok("probe train --label y --layer 1 --l2 3000 --out probe.npz");
+    let sweep = "generate: {max_tokens: 1}\nsweep: {prompts.items: [[bcdaefg], [bcdbefg]]}";
+    work.write("s.yaml", format!("model: {{source: tiny.gguf}}\ncapture: {{x: {{layers: 1}}}}\n{sweep}"));
+    work.ok("run s.yaml --out sweep");
+    let body =
+        "return [texts('#sweep td:last-child'), texts('.score').map((it) => it.split(' ')[2])].flat().map(Number)";
+    let seen = ask(&work, &work.ok("report sweep --probe probe.npz"), body);
+    let lines = work.ok("predict sweep --probe probe.npz --json");
+    let expected = Vec::from_iter(
+        lines.lines().map(|it| serde_json::from_str::<Json>(it).unwrap()["probability"].as_f64().unwrap()),
+    );
+    assert!((0..4).all(|at| (seen[at].as_f64().unwrap() - expected[at % 2]).abs() < 1e-3), "{seen}, {expected:?}");
+    assert!((expected[0] - expected[1]).abs() > 3e-3);
+}

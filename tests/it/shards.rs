@@ -233,3 +233,22 @@ fn only_auto_reads_the_job_arrays_environment() {
     assert_eq!((exit.stdout.trim(), &plain["counts"]["prompts"]), ("shards/shard-1-of-3", &json!(6)));
     assert_mentions(&set(["1", "3", "0", "7", "1"]).0.stderr, &["has gaps"]);
 }
+
+#[test]
+fn shards_merge_whatever_the_order_of_their_manifests_keys() {
+    let work = work(40);
+    (0..3).for_each(|index| drop(work.ok(&format!("run p.yaml --out shards --shard {index}/3"))));
+    work.ok("merge shards --out expected");
+    for index in [1, 0] {
+        let path = format!("shards/shard-{index}-of-3/manifest.json");
+        let mut manifest = read_json(work.path(&path));
+        manifest.sort_all_objects();
+        work.write(&path, manifest.to_string());
+        work.ok(&format!("merge shards --out sorted-{index}"));
+        let (sorted, expected) = (work.open(&format!("sorted-{index}")), work.open("expected"));
+        assert_eq!(sorted.lines("results.jsonl"), expected.lines("results.jsonl"));
+        for file in ["x.npy", "bare.npy", "unread.npy", "plugins/stats/unsaved.mean.npy"] {
+            assert_eq!(sorted.bytes(file), expected.bytes(file), "{file}");
+        }
+    }
+}

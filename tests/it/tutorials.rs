@@ -7,12 +7,22 @@ use crate::support::*;
 
 /// Returns what they print. A host that they start in the background gets a free port.
 fn follow(name: &str) -> (Work, String) {
+    follow_with(name, None)
+}
+
+/// Blocks that import SAELens are run by `saelens_python`, and left out without it.
+fn follow_with(name: &str, saelens_python: Option<&str>) -> (Work, String) {
     let (work, page) = (Work::new(), std::fs::read_to_string(repo(&format!("docs/tutorials/{name}.md"))).unwrap());
-    let mut script =
-        format!("cp -r '{}' .\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n", repo("pipelines").display());
+    let mut script = format!(
+        "cp -r '{}'/{{pipelines,docs}} .\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n",
+        repo("").display()
+    );
     for (language, code) in page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n')) {
         match language {
             "sh" => script += code,
+            "python" if code.contains("sae_lens") => {
+                script.extend(saelens_python.map(|it| format!("{it} - <<'END'\n{code}END\n")))
+            }
             "python" => script += &format!("python3 - <<'END'\n{code}END\n"),
             _ => {}
         }
@@ -55,6 +65,33 @@ fn the_sweep_turns_the_answers_mood() {
 #[test]
 fn the_dump_opens_as_saelens_opens_it() {
     assert_mentions(&follow("saelens").1, &[", 64, 576)"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch; `make test-saelens` runs it"]
+fn saelens_trains_an_sae_on_the_dump() {
+    let python = format!("{}/bin/python", std::env::var("PEERS").unwrap());
+    let (work, _) = follow_with("saelens", Some(&python));
+    let script = "import datasets, sae_lens
+sae = sae_lens.SAE.load_from_disk('sae')
+rows = datasets.load_from_disk('cached').with_format('torch')[:]['blocks.12.hook_resid_post'][:, 1:].reshape(-1, 576)
+print(float(1 - (sae(rows) - rows).pow(2).sum() / (rows - rows.mean(0)).pow(2).sum()))";
+    let output =
+        Command::new(python).args(["-c", script]).current_dir(work.path("pipelines/tutorials")).output().unwrap();
+    let explained = String::from_utf8_lossy(&output.stdout).trim().parse::<f32>();
+    eprintln!("variance explained: {explained:?}");
+    assert!(explained.is_ok_and(|it| it > 0.5), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn pairs_of_replies_give_a_vector_that_turns_the_answers_tone() {
+    let (work, _) = follow("contrast");
+    let page = std::fs::read_to_string(repo("docs/tutorials/contrast.md")).unwrap();
+    for (point, scale) in [("0-scale=-1", "-1"), ("1-scale=0", "0"), ("2-scale=1", "1")] {
+        let said = work.open(&format!("pipelines/tutorials/runs/warmth/{point}")).results("text")[1].take();
+        let start = Vec::from_iter(said.as_str().unwrap().split(' ').take(10)).join(" ");
+        assert!(page.contains(&format!("| {scale} | {start}")), "{scale}: {said}");
+    }
 }
 
 #[test]

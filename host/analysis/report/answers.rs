@@ -10,17 +10,19 @@ use crate::output::{Error, Reader};
 const MAX_PROMPTS: usize = 30;
 const MAX_RUNS: usize = 48;
 
-/// Null if nothing was generated.
-pub fn side_by_side(runs: &[PathBuf]) -> Result<Json, Error> {
+/// `scores` has a probe's score for each prompt of each run, or is empty. Null if nothing was generated.
+pub fn side_by_side(runs: &[PathBuf], scores: &[Vec<Option<f32>>]) -> Result<Json, Error> {
     let (mut columns, mut has_answers, mut total) = (Vec::new(), false, 0);
-    for run in runs.iter().take(MAX_RUNS) {
+    for (index, run) in runs.iter().enumerate().take(MAX_RUNS) {
         let (reader, mut cells) = (Reader::of_results(run)?, Vec::new());
         total = total.max(reader.manifest().counts.prompts);
         for read in reader.take(MAX_PROMPTS) {
             let (outcome, _) = read?;
             let answer = outcome.answer.as_ref();
             has_answers |= answer.is_some();
+            let score = scores.get(index).and_then(|scores| *scores.get(cells.len())?).map(super::frames::rounded);
             cells.push(json!({
+                "score": score,
                 "prompt": shortened(&outcome.prompt_tokens.concat()),
                 "own": (["text", "prompt"].iter().find_map(|name| outcome.columns.get(*name)?.as_str()).map(shortened)),
                 "text": answer.map(|it| shortened(&it.text)), "finish": answer.map(|it| it.finish), "error": outcome.error,

@@ -34,8 +34,8 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
     let reader = Reader::of_capture(folder, name)?;
     let info = reader.manifest().captures[name].clone();
     let (width, lookup) = (info.shape[2] as usize, labelling.map(|it| Lookup::new(it, reader.manifest())).transpose()?);
-    let fits = |probe: &Probe, row: &Label| probe.layer == row.layer && probe.linear.weights.len() == width;
-    let scorer = probe.and_then(|probe| Some((probe, info.rows.iter().position(|row| fits(probe, row))?)));
+    let targets = probe.map(|probe| probe.targets(reader.manifest(), Some(name))).transpose()?;
+    let scorer = probe.zip(targets.and_then(|targets| Some(targets.first()?.row)));
     let room = (MAX_VALUES / info.rows.len().saturating_mul(width)).clamp(1, MAX_FRAMES);
 
     // Keeping the frames with the lowest draws gives a uniform sample in one pass.
@@ -68,7 +68,7 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
                 let text = shortened(&pieces[if is_per_token { end.saturating_sub(40) } else { 0 }..end].concat());
                 let label = cell(labelling.map(|it| &it.label))?.unwrap_or_default();
                 let label = spellings.entry(labels::canonical(&label)).or_insert(label).clone();
-                let group = cell(labelling.and_then(|it| it.group.as_ref()))?.unwrap_or(outcome.prompt.to_string());
+                let group = lookup.as_ref().map(|lookup| lookup.group(&outcome)).transpose()?.unwrap_or_default();
                 sample.insert(key, (count, Dot { frame, text, label, group }));
             }
             if sample.len() > room {
@@ -116,8 +116,7 @@ fn shade(prompt: u64, pieces: &[&str], frames: &[Frame], width: usize, scorer: O
         let rows =
             by_position.get(&position).map(|frame| Vec::from_iter(frame.values.chunks(width).map(ArrayView1::from)));
         let norms = rows.as_ref().map(|rows| Vec::from_iter(rows.iter().map(|row| rounded(row.dot(row).sqrt()))));
-        let score =
-            rows.zip(scorer).map(|(rows, (probe, row))| rounded(1.0 / (1.0 + (-probe.linear.score(rows[row])).exp())));
+        let score = rows.zip(scorer).map(|(rows, (probe, row))| rounded(probe.probability(rows[row])));
         json!({"text": text, "norms": norms, "score": score})
     };
     let tokens = Vec::from_iter(pieces.iter().enumerate().skip(start).take(SHADED_TOKENS).map(token));
@@ -158,6 +157,6 @@ fn curve(
 }
 
 /// To four digits, which keeps the page small.
-fn rounded(value: f32) -> f64 {
+pub fn rounded(value: f32) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(0.0)
 }

@@ -6,6 +6,7 @@ mod frames;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use serde_json::json;
 
 use super::{Labelling, Probe, unfit};
@@ -27,8 +28,10 @@ pub struct ReportOptions {
     pub probe: Option<PathBuf>,
 }
 
-/// Writes the page of a run or a sweep. A sweep's frames are those of its first point.
-pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<(), Error> {
+/// Writes the page of a run or a sweep. A sweep's charts are those of its first point, and a probe scores all.
+///
+/// Returns how the rows that a probe scores differ from those that it was fitted on.
+pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<Vec<String>, Error> {
     let sweep = SweepSummary::read(folder)?;
     let runs = match &sweep {
         Some(sweep) => {
@@ -45,7 +48,16 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<(), 
         .or_else(|error| if needs_frames { Err(error) } else { Ok(Vec::new()) })?;
     let section = |(name, _): &(&String, _)| frames::section(first, name, options.labelling.as_ref(), probe.as_ref());
     let sections = captures.iter().map(section).collect::<Result<Vec<_>, _>>()?;
-    if probe.is_some() && sections.iter().all(|section| section["scored_row"].is_null()) {
+    let (mut scores, mut mismatches) = (Vec::new(), IndexSet::new());
+    for (probe, run) in probe.iter().flat_map(|probe| runs.iter().map(move |run| (probe, run))) {
+        let targets = probe.targets(&Manifest::read(run)?, options.capture.as_deref())?;
+        // Each capture of the first run is shaded, and the best one of each run is scored.
+        let shown = targets.iter().take(if run == first { usize::MAX } else { 1 });
+        mismatches.extend(shown.flat_map(|target| target.mismatches.clone()));
+        let predictions = targets.first().map(|target| probe.predict(run, target)).transpose()?.into_iter().flatten();
+        scores.push(predictions.map(|it| Ok(it?.probability)).collect::<Result<Vec<_>, Error>>()?);
+    }
+    if probe.is_some() && scores.iter().all(Vec::is_empty) {
         return Err(unfit("no capture has a row of the probe's layer and width"));
     }
 
@@ -58,7 +70,7 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<(), 
         .for_each(|items| *items = format!("{} rows", manifest.inputs.rows).into());
     let data = json!({
         "name": name, "manifest": Manifest { pipeline, ..manifest }, "captures": sections,
-        "sweep": sweep.as_ref().map(SweepSummary::table), "answers": answers::side_by_side(&runs)?,
+        "sweep": sweep.map(|sweep| sweep_table(&sweep, &scores)), "answers": answers::side_by_side(&runs, &scores)?,
     });
     // With no `<`, nothing in it can end its element.
     let data = data.to_string().replace('<', "\\u003c");
@@ -68,7 +80,20 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<(), 
             "{PAGE}<script type=\"application/json\" id=\"data\">{data}</script>\n<script>\n{SCRIPT}</script>\n"
         )
     })?;
-    file.finish()
+    file.finish().map(|()| mismatches.into_iter().collect())
+}
+
+/// With a column for the mean of each finished run's scores, if a probe has given any.
+fn sweep_table(sweep: &SweepSummary, scores: &[Vec<Option<f32>>]) -> Vec<Vec<String>> {
+    let (mut table, mut finished) = (sweep.table(), scores.iter());
+    let mut mean = |has_run: bool| {
+        let scores = Vec::from_iter(has_run.then(|| finished.next())??.iter().flatten().map(|&it| f64::from(it)));
+        (!scores.is_empty()).then(|| format!("{:.3}", scores.iter().sum::<f64>() / scores.len() as f64))
+    };
+    let means = sweep.points.iter().map(|point| mean(point.prompts > 0).unwrap_or_default());
+    let column = ["mean probe score".to_owned()].into_iter().chain(means).filter(|_| !scores.is_empty());
+    table.iter_mut().zip(column).for_each(|(row, cell)| row.push(cell));
+    table
 }
 
 /// A long text's two ends.

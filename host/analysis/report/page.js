@@ -158,6 +158,7 @@ function answers({ columns, prompts, runs }) {
     it.prompt !== first.prompt && note(it.prompt),
     it.error ? el("span", { class: "error" }, it.error) : it.text,
     it.finish && it.finish !== "eos" && el("span", { class: "note" }, ` [${it.finish}]`),
+    it.score !== null && el("p", { class: "note score" }, `probe score ${number(it.score)}`),
   ];
   const rows = longest.map((first, row) => [first.own ?? first.prompt, ...columns.map((column) => cell(column.cells[row], first))]);
   return el("section", { id: "answers" }, el("h2", {}, "Answers"),

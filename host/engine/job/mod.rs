@@ -223,12 +223,14 @@ impl Job {
         self.flights.is_empty()
     }
 
-    /// The prompt of one of this job's tasks, and for each capture the positions that are read of it.
+    /// The prompt of one of this job's tasks, and the positions that each capture reads and then that each steering changes.
     pub(crate) fn selection(&self, task: &Task) -> Option<(Arc<Prompt>, Vec<Vec<usize>>)> {
         let mut positions = vec![Vec::new(); self.shared.plan.captures.len()];
         task.reads
             .iter()
             .for_each(|&(position, reader)| positions[self.shared.chooser.targets[reader].0].push(position));
+        let steered = |steering| task.steered.iter().find_map(|it| it.by(steering)).unwrap_or_default().to_vec();
+        positions.extend(self.shared.plan.steer.iter().map(steered));
         Some((self.flights.get(&task.id.prompt)?.prompt.clone(), positions))
     }
 

@@ -4,9 +4,14 @@ mod parquet;
 mod saelens;
 mod safetensors;
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use super::file::{folder_for, rename_folder};
 use super::{CaptureInfo, Error, Joined, Manifest};
 use crate::engine::{Frame, Label, Point};
 
@@ -27,6 +32,8 @@ pub enum Export {
 /// What was exported.
 #[derive(Debug, Clone)]
 pub struct Exported {
+    /// The run, for messages.
+    pub run: PathBuf,
     /// That of the run, with any shards counted together.
     pub manifest: Manifest,
     /// The frames, of all captures together.
@@ -34,8 +41,51 @@ pub struct Exported {
 }
 
 /// Exports one run folder, all the shards of one, or the folder that holds those. `out` must not exist.
-pub fn export(runs: &[PathBuf], capture: Option<&str>, format: Export, out: &Path) -> Result<Exported, Error> {
-    let source = Joined::open_any(runs)?;
+///
+/// For a sweep or several runs, `out` is a folder with an export of each, named as its run folder is.
+pub fn export(runs: &[PathBuf], capture: Option<&str>, format: Export, out: &Path) -> Result<Vec<Exported>, Error> {
+    let is_a_run_of_its_own = |run: &PathBuf| Manifest::read(run).is_ok_and(|manifest| manifest.shard.is_none());
+    let sources: Vec<_> = match Joined::open_sweep(runs, Joined::open_any)? {
+        Some((summary, sources)) => summary.points.into_iter().map(|point| point.dir.into()).zip(sources).collect(),
+        None if runs.len() > 1 && runs.iter().all(is_a_run_of_its_own) => {
+            let open = |run: &PathBuf| {
+                Ok((run.file_name().unwrap_or_default().to_owned(), Joined::open_any(std::slice::from_ref(run))?))
+            };
+            runs.iter().map(open).collect::<Result<_, Error>>()?
+        }
+        None => return Ok(vec![export_one(Joined::open_any(runs)?, &runs[0], capture, format, out)?]),
+    };
+    if BTreeSet::from_iter(sources.iter().map(|(name, _)| name)).len() < sources.len() {
+        return Err(Error::Unfit("two of the runs have the same name; export them one by one".into()));
+    }
+    let folder = new_folder(out)?;
+    let extension = match format {
+        Export::Safetensors => "safetensors",
+        Export::Parquet => "parquet",
+        Export::Saelens => "",
+    };
+    let each = |(name, source): (OsString, Joined)| {
+        export_one(source, name.as_ref(), capture, format, &folder.path().join(&name).with_added_extension(extension))
+    };
+    let exported = sources.into_iter().map(each).collect::<Result<_, _>>()?;
+    rename_folder(folder.path(), out).map(|()| exported).map_err(Error::writing(out))
+}
+
+/// A temporary folder beside `out`, to be given that name once it is whole.
+fn new_folder(out: &Path) -> Result<tempfile::TempDir, Error> {
+    tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o777))
+        .tempdir_in(folder_for(out)?)
+        .map_err(failed(out))
+}
+
+fn export_one(
+    source: Joined,
+    run: &Path,
+    capture: Option<&str>,
+    format: Export,
+    out: &Path,
+) -> Result<Exported, Error> {
     let captures = match format {
         Export::Safetensors => source.manifest.saved(capture)?,
         _ => vec![source.manifest.one_saved(capture)?],
@@ -45,7 +95,8 @@ pub fn export(runs: &[PathBuf], capture: Option<&str>, format: Export, out: &Pat
         Export::Parquet => parquet::write(&source, captures[0], out),
         Export::Saelens => saelens::write(&source, captures[0], out),
     }?;
-    Ok(Exported { frames: captures.iter().map(|(_, info)| info.shape[0]).sum(), manifest: source.manifest })
+    let frames = captures.iter().map(|(_, info)| info.shape[0]).sum();
+    Ok(Exported { run: run.to_owned(), frames, manifest: source.manifest })
 }
 
 /// A distinct name for each row of a capture: TransformerLens's, where it has one.

@@ -1,7 +1,6 @@
 //! A folder as `datasets.Dataset.save_to_disk` writes it: an Arrow stream and two JSON files.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,18 +10,15 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
 use serde_json::{Value as Json, json};
 
-use super::{BATCH, column, failed, hook_names};
+use super::{BATCH, column, failed, hook_names, new_folder};
 use crate::engine::Frame;
-use crate::output::file::{folder_for, rename_folder};
+use crate::output::file::rename_folder;
 use crate::output::{CaptureInfo, Error, Joined};
 
 const DATA: &str = "data-00000-of-00001.arrow";
 
 pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path) -> Result<(), Error> {
-    let folder = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o777))
-        .tempdir_in(folder_for(out)?)
-        .map_err(failed(out))?;
+    let folder = new_folder(out)?;
     let (mut writer, mut context, mut waiting) = (None, 0, Vec::new());
     let mut flush = |frames: Vec<Frame>, context: usize| {
         let batch = batch(&frames, info, context)?;

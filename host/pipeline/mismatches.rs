@@ -1,0 +1,44 @@
+//! Warns where a pipeline uses a probe or a direction on other rows than it was fitted on.
+
+use std::path::Path;
+
+use super::{Pipeline, Problem, Resolved, Sources, folder_of};
+use crate::engine::{Label, Point};
+use crate::output::{ModelInfo, Provenance};
+
+impl Pipeline {
+    /// A warning for each way in which a steering vector or a plugin's file does not suit its use.
+    pub fn mismatches(&self, resolved: &Resolved, model: &ModelInfo) -> Vec<Problem> {
+        let recorded = |path: &Path| Provenance::read(&Sources::default().read(path).ok()?);
+        let mut found = Vec::new();
+        let mut warn = |keys: &[&str], path: &Path, mismatches: Vec<String>| {
+            found.extend(mismatches.iter().map(|it| self.problem(keys, format!("{} {it}", path.display()))));
+        };
+
+        let steered = Label { point: Some(Point::ResidPost), layer: None, tensor: None, token: None };
+        for (name, steering) in &self.spec.steer {
+            let path = folder_of(&self.path).join(&steering.vector);
+            // A direction is usually found at some tokens and added at others.
+            let mismatches =
+                recorded(&path).map(|it| it.mismatches(&Provenance::of(model, &().into(), &steered), false));
+            warn(&["steer", name, "vector"], &path, mismatches.unwrap_or_default());
+        }
+
+        for (index, plugin) in self.wiring.plugins.iter().enumerate() {
+            let given = self.wiring.uses.iter().filter(|used| used.plugin == index).flat_map(|used| &used.captures);
+            let mut captures = Vec::from_iter(given.filter_map(|&capture| resolved.captures.get_index(capture)));
+            // The bundled plugins' way of choosing one.
+            if let Some(chosen) = captures.iter().find(|(name, _)| plugin.config["capture"] == **name) {
+                captures = vec![*chosen];
+            }
+            for (name, path) in &plugin.files {
+                let rows = captures.iter().flat_map(|(capture, info)| {
+                    info.rows.iter().map(|row| Provenance::of(model, &resolved.record["capture"][*capture], row))
+                });
+                let mismatches = recorded(path).map(|it| it.least_mismatches(rows));
+                warn(&["plugins", &plugin.name, "files", name], path, mismatches.unwrap_or_default());
+            }
+        }
+        found
+    }
+}
