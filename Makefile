@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- $(GPU_TESTS)
 
-.PHONY: run build install test test-gpu test-vulkan-software test-aarch64 test-install gpu-kit lint bench plugins setup
+.PHONY: run build install test test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -47,6 +47,9 @@ test-vulkan-software:
 
 test-aarch64: setup
 	scripts/test-aarch64.sh reference::
+
+test-saelens: setup
+	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) --test it -- --ignored saelens
 
 # The kit's tapline has no GPU backend. The kit builds one on the machine that has the card.
 gpu-kit: setup

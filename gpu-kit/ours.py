@@ -46,7 +46,9 @@ def build_backend(backend: str, work: Path, options: list[str]) -> None:
 
 def ask(*arguments: str, folder: Path) -> str:
     """What a short command prints."""
-    done = subprocess.run([KIT / "tapline", *arguments], cwd=folder, env=environment(folder), capture_output=True, text=True)
+    done = subprocess.run(
+        [KIT / "tapline", *arguments], cwd=folder, env=environment(folder), capture_output=True, text=True
+    )
     if done.returncode != 0:
         raise RuntimeError(f"`tapline {' '.join(arguments)}` has exit status {done.returncode}: {done.stderr.strip()}")
     return done.stdout
@@ -57,7 +59,9 @@ def environment(folder: Path) -> dict[str, str]:
     return os.environ | {"TAPLINE_CACHE": str(folder / "cache")}
 
 
-def start(arguments: list[str], folder: Path, log: Path, variables: dict[str, str], samples: bool) -> tuple[int, dict[str, int]]:
+def start(
+    arguments: list[str], folder: Path, log: Path, variables: dict[str, str], samples: bool
+) -> tuple[int, dict[str, int]]:
     """Runs tapline in a folder. Returns its exit status and, if it samples them, its peaks of memory in bytes."""
 
     def on_cards() -> int:
@@ -65,7 +69,9 @@ def start(arguments: list[str], folder: Path, log: Path, variables: dict[str, st
 
     before, peak = on_cards(), {"host": 0, "GPU": 0}
     with log.open("w") as output:
-        child = subprocess.Popen([KIT / "tapline", *arguments], cwd=folder, env=environment(folder) | variables, stdout=output, stderr=output)
+        child = subprocess.Popen(
+            [KIT / "tapline", *arguments], cwd=folder, env=environment(folder) | variables, stdout=output, stderr=output
+        )
         while samples and child.poll() is None:
             # The peak that `wait` reports would include this process's own, from before the child was tapline.
             status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
@@ -76,14 +82,20 @@ def start(arguments: list[str], folder: Path, log: Path, variables: dict[str, st
 
 
 def run(name: str, workload: Workload, settings: dict[str, Any], folder: Path, cpu: str = "") -> dict[str, Any]:
-    """Writes the run `folder/name`, on the CPU variant `cpu` or the best. Returns its manifest, with its peak memory."""
+    """Writes the run `folder/name`, on the CPU variant `cpu` or the best. Returns its manifest and peak memory."""
     (folder / f"{name}.jsonl").write_text("".join(json.dumps({"token_ids": ids}) + "\n" for ids in workload.prompts))
     prompts = {"file": f"{name}.jsonl"}
     (folder / f"{name}.yaml").write_text(json.dumps(settings | workload.keys | {"prompts": prompts}))
     for earlier in (name, f"{name}.partial"):
         shutil.rmtree(folder / earlier, ignore_errors=True)
     verify = ["--verify", str(workload.verify)] if workload.verify else []
-    status, peak = start(["run", f"{name}.yaml", "--out", name, *verify], folder, folder / f"{name}.log", {"TAPLINE_CPU": cpu}, workload.samples_memory)
+    status, peak = start(
+        ["run", f"{name}.yaml", "--out", name, *verify],
+        folder,
+        folder / f"{name}.log",
+        {"TAPLINE_CPU": cpu},
+        workload.samples_memory,
+    )
     # A run that fails only its verification is whole, and the table shows by how much.
     if not (folder / name).exists():
         raise RuntimeError(f"exit status {status}: {last_lines(folder / f'{name}.log')}")

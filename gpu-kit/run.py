@@ -68,7 +68,7 @@ def inspect(arguments: argparse.Namespace) -> Any:
 
 
 def check_variants(arguments: argparse.Namespace, steps: Steps) -> None:
-    """Servers have instruction sets that our own machines lack. It also shows that both sides start, before the long build."""
+    """Servers have instruction sets that our machines lack. This also shows, before the build, that both sides run."""
     folder = arguments.work / checkpoints.SMALLEST
     workload = workloads.all_for(checkpoints.SHAPES[checkpoints.SMALLEST], 0)["points"]
 

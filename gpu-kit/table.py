@@ -62,7 +62,9 @@ def rows(model: str, results: dict[str, Any], bound: float) -> Iterator[list[str
     for name, keys in CHECKED.items():
         yield from (checked(name, key) for key in keys)
     for name in ("points", "generation"):
-        yield row(f"--verify of {name}", name, lambda it, p: judged(it["verified"]["worst"], it["verified"]["passed"], p))
+        yield row(
+            f"--verify of {name}", name, lambda it, p: judged(it["verified"]["worst"], it["verified"]["passed"], p)
+        )
     yield from map(timed, TIMED)
     yield row("one short prompt, seconds", "start", lambda it, _: f"{it['timings']['run']:.2f}")
     peak = cell("peer-streams", lambda it: amount(it["peak"]))

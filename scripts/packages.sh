@@ -24,6 +24,33 @@ install_packages() {
     fi
 }
 
+# use_packages NAME PACKAGE...: unpacks Debian packages, with the dependencies that the system lacks, into the folder
+# $unpacked, and puts their programs and libraries on the paths. That needs no root.
+use_packages() {
+    unpacked="$tools/debian-$1"
+    shift
+    if [ "$(cat "$unpacked/packages.txt" 2>/dev/null)" != "$*" ]; then
+        if ! has apt-get; then
+            echo "There is no apt here. Install your system's equivalent of: $*" >&2
+            exit 1
+        fi
+        echo "Unpacking $* into $unpacked" >&2
+        apt="$unpacked/apt"
+        rm -rf "$unpacked"
+        mkdir -p "$apt/lists/partial" "$apt/archives/partial"
+        own_apt() { apt-get -qq -o Dir::State::Lists="$apt/lists" -o Dir::Cache="$apt" -o Debug::NoLocking=1 "$@" >&2; }
+        own_apt update
+        own_apt install -y --download-only --no-install-recommends "$@"
+        find "$apt/archives" -name '*.deb' -exec dpkg-deb --extract {} "$unpacked" \;
+        rm -r "$apt"
+        echo "$*" >"$unpacked/packages.txt"
+    fi
+    PATH="$PATH:$unpacked/usr/bin:$unpacked/usr/sbin"
+    for folder in "$unpacked"/usr/lib/*-linux-gnu "$unpacked"/usr/lib/*-linux-gnu/pulseaudio "$unpacked"/lib/*-linux-gnu; do
+        [ ! -d "$folder" ] || export LD_LIBRARY_PATH="$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    done
+}
+
 # Puts the project's Python tools, at the versions in requirements.txt, on PATH.
 use_python_tools() {
     requirements="$(dirname "$0")/requirements.txt"
@@ -34,6 +61,8 @@ use_python_tools() {
         echo "Installing Python tools into $tools/python" >&2
         python3 -m venv --clear "$tools/python"
         "$tools/python/bin/pip" install --quiet -r "$requirements"
+        # Only for the public chat templates in it, and so without PyTorch.
+        "$tools/python/bin/pip" install --quiet --no-deps trl==1.20.0
         cp "$requirements" "$tools/python/requirements.txt"
     fi
     PATH="$tools/python/bin:$PATH"

@@ -11,8 +11,10 @@ find_browser() {
 }
 
 if [ -z "${CHROMIUM:-}" ]; then
-    find_browser >/dev/null || install_packages chromium google-chrome
-    CHROMIUM=$(find_browser)
+    if ! CHROMIUM=$(find_browser); then
+        use_packages chromium chromium
+        CHROMIUM="$unpacked/usr/lib/chromium/chromium"
+    fi
     export CHROMIUM
 fi
 exec "$@"

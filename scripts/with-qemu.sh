@@ -3,5 +3,5 @@
 set -eu
 . "$(dirname "$0")/packages.sh"
 
-has qemu-x86_64 || install_packages qemu-user qemu
+[ "$(uname)" != Linux ] || has qemu-x86_64 || use_packages qemu qemu-user
 exec "$@"

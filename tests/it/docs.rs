@@ -22,7 +22,9 @@ for name in 'tone', 'refusal':
     np.savez(name, vectors=vectors, layers=np.arange(30))
 np.savez('probe', weights=vectors[0], bias=np.float32(0), layer=14)",
     );
-    work.write("data/statements.csv", fs::read(repo("pipelines/data/statements.csv")).unwrap());
+    for file in ["data/statements.csv", "data/replies.csv"] {
+        work.write(file, fs::read(repo(&format!("pipelines/{file}"))).unwrap());
+    }
     work.write("questions.csv", format!("image,text\n{},What is it?\n", repo("pipelines/data/square.png").display()));
     // What a block that shows only some keys takes for granted.
     let rest = [
@@ -50,7 +52,12 @@ np.savez('probe', weights=vectors[0], bias=np.float32(0), layer=14)",
 }
 
 #[test]
-fn every_link_leads_to_a_file_and_a_heading() {
+fn every_link_leads_to_a_file_and_a_heading_in_the_packaged_crate_too() {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    let listed =
+        cargo.args(["package", "--list", "--allow-dirty", "--offline"]).current_dir(repo("")).output().unwrap().stdout;
+    let packaged =
+        Vec::from_iter(String::from_utf8(listed).unwrap().lines().filter_map(|file| repo(file).canonicalize().ok()));
     let (links, mut count) = (Regex::new(r"\]\(([^):#]*)(?:#([^)]*))?\)").unwrap(), 0);
     let anchor = |heading: &str| {
         let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
@@ -64,6 +71,8 @@ fn every_link_leads_to_a_file_and_a_heading() {
                 text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted.as_str())
             };
             assert!(target.exists() && link.get(2).is_none_or(has), "{}: {}", path.display(), &link[0]);
+            let target = target.canonicalize().unwrap();
+            assert!(packaged.iter().any(|file| file.starts_with(&target)), "{} is not packaged", target.display());
             count += 1;
         }
     }

@@ -124,8 +124,7 @@ fn generate(model: &Model, draft: Option<Draft>, is_joined: bool) -> (Outcome, V
     let mut caches = Vec::new();
     while !engine.is_idle() {
         if is_joined && engine.stats().steps == 5 {
-            let tasks =
-                [(0, "x"), (1, "y")].map(|(number, it)| second.add(&Record::from_text(number, &it.repeat(899))));
+            let tasks = [(0, "x"), (1, "y")].map(|(number, it)| second.add(&Record::from_text(number, it.repeat(899))));
             engine.submit(tasks.into_iter().flat_map(Result::unwrap).collect()).unwrap();
         }
         for event in engine.step().unwrap() {
