@@ -108,7 +108,7 @@ fn inside_a_slow_window_finished_prompts_are_not_run_again() {
 }
 
 #[test]
-fn ctrl_c_and_a_failing_write_leave_a_run_that_resumes() {
+fn ctrl_c_leaves_a_partial_run_that_can_be_read_and_says_how_to_go_on() {
     let work = work();
     let child = start(&work, &["generate.seed=1"]);
     work.checkpoint("out", has_a_window);
@@ -122,6 +122,14 @@ fn ctrl_c_and_a_failing_write_leave_a_run_that_resumes() {
     assert_mentions(&String::from_utf8_lossy(&output.stderr), &["interrupted", "--out out --resume"]);
     assert!(work.open("out.partial").array("bare").dim().0 >= 2048);
     assert_mentions(&work.tapline(&RESUME[..4]).stderr, &["unfinished run; carry it on with --resume"]);
+}
+
+#[test]
+fn after_a_failing_write_a_run_resumes_to_the_same_bytes() {
+    let work = work();
+    let child = start(&work, &["generate.seed=1"]);
+    work.checkpoint("out", has_a_window);
+    kill(child);
 
     let blocks = fs::metadata(work.path("out.partial/x.npy")).unwrap().len() / 512 + 300;
     let limited = format!("ulimit -f {blocks}; exec \"$0\" {}", RESUME.join(" "));

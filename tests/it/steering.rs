@@ -171,7 +171,7 @@ for name, array in dict(narrow=a[1:], nan=a * np.nan, zero=a * 0, text=np.array(
         ("nested.npy", "no .npy of plain numbers"),
         ("tiny.gguf", "`token_embd.weight`"),
         ("other.npz", "neither `vectors`"),
-        ("pipeline.yaml", "no .npy, .npz or GGUF"),
+        ("pipeline.yaml", "no .npy, .npz, .safetensors or GGUF"),
     ] {
         assert_mentions(&work.refused(2, TINY, &[&format!("steer.v={{vector: {steer}}}")]), &[why]);
     }

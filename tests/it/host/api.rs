@@ -121,7 +121,7 @@ fn mistakes_are_json_with_the_right_status() {
         (host.run("%FF", json!({"prompts": ["a"]})), 400, "UTF-8"),
         (host.run("broken", json!({"prompts": ["a"]})), 503, "broken.yaml:2: there is no layer 9"),
         (host.send("POST", "/v1/pipelines/p/run", &json, "{\"prompts\": ["), 400, "JSON object"),
-        (host.send("POST", "/v1/pipelines/p/run", &json, &"{\"a\":".repeat(100_000)), 400, "recursion"),
+        (host.send("POST", "/v1/pipelines/p/run", &json, &"{\"a\":".repeat(100_000)), 400, "nested over 128 deep"),
         (host.run("p", json!({})), 400, "`prompts` is missing"),
         (host.run("p", json!({"prompts": []})), 400, "no prompts"),
         (host.run("p", json!({"prompts": [1]})), 400, "list of texts"),
