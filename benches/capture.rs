@@ -24,7 +24,7 @@ pub struct Statements<'a> {
 
 impl Statements<'_> {
     fn behind(&self, bench: &Bench, instruction: &str) -> Json {
-        let file = self.file.map_or_else(|| made_up(bench, 1500), |path| path.canonicalize().unwrap());
+        let file = self.file.map_or_else(|| synthetic(bench, 1500), |path| path.canonicalize().unwrap());
         json!({"file": file, "template": format!("{instruction}{}", self.template)})
     }
 }
@@ -110,7 +110,7 @@ fn items(prompts: impl IntoIterator<Item = Vec<i32>>) -> Json {
 }
 
 /// Statements in pairs about made-up places, shaped like a true-and-false data set.
-pub fn made_up(bench: &Bench, count: usize) -> PathBuf {
+pub fn synthetic(bench: &Bench, count: usize) -> PathBuf {
     let syllables = ["ba", "del", "ki", "lor", "mu", "nes", "pra", "sto", "ul", "ver", "wen", "zo", "tha"];
     let countries = ["Chile", "France", "India", "Kenya", "New Zealand", "Norway", "the Philippines"];
     let statement = |row: usize| {

@@ -90,7 +90,7 @@ pub fn one_stream(bench: &Bench) {
 }
 
 const PASSAGE: &str = "The lighthouse on the northern cape was built in 1884 from granite that was cut on the island. \
-    Its keeper climbed one hundred and twelve steps each evening to light the lamp, and wrote the weather in a \
+    Its checkpointer climbed one hundred and twelve steps each evening to light the lamp, and wrote the weather in a \
     green book. In the winter of 1921 a storm broke the glass, and for three nights the village kept a fire \
     burning on the cliff instead. The lamp has been electric since 1957, and nobody lives there now.";
 

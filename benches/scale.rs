@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::capture::made_up;
+use crate::capture::synthetic;
 use crate::harness::{Bench, SMOL};
 
 pub fn scale(bench: &Bench) {
     let run = |count| {
-        let prompts = json!({"file": made_up(bench, count), "template": "{{ statement }}"});
+        let prompts = json!({"file": synthetic(bench, count), "template": "{{ statement }}"});
         let run = bench.run(&json!({"model": {"source": SMOL}, "prompts": prompts, "capture": {"x": {"layers": [0, 1], "tokens": "prompt"}}}), &[]);
         [run.seconds(), run.peak]
     };
@@ -23,7 +23,7 @@ pub fn scale(bench: &Bench) {
 /// Over 4 GB of frames, against the same decoding with next to nothing captured.
 pub fn dump(bench: &Bench) {
     let prompts =
-        json!({"file": made_up(bench, 6000), "template": "{{ statement }} ", "window": {"size": 256, "pack": true}});
+        json!({"file": synthetic(bench, 6000), "template": "{{ statement }} ", "window": {"size": 256, "pack": true}});
     let run =
         |capture| bench.run(&json!({"model": {"source": SMOL}, "prompts": prompts, "capture": {"x": capture}}), &[]);
     let mut bytes = 0;

@@ -7,7 +7,7 @@ mod common;
 use std::sync::{Arc, Mutex, mpsc};
 
 use serde_json::{Value as Json, json};
-use tapline::engine::{CapturePlan, Collector, Engine, EngineOptions, Generation, Job, Parts, Pick, Plan, Point, Site};
+use tapline::engine::{CapturePlan, Collector, Engine, EngineOptions, Generation, Hooks, Job, Pick, Plan, Point, Site};
 use tapline::llama::{Chain, Model, Projector, ProjectorOptions};
 use tapline::prompt::Record;
 
@@ -64,7 +64,7 @@ fn work(model: &Model, orders: &Mutex<mpsc::Receiver<Order>>) -> common::Result<
     while let Some(Order { kind, plan, content }) = next() {
         let (sink, finished) = Collector::new();
         let mut job =
-            Job::new(plan, model, engine.context(), Parts { sinks: vec![Box::new(sink)], ..Parts::default() });
+            Job::new(plan, model, engine.context(), Hooks { sinks: vec![Box::new(sink)], ..Hooks::default() });
         let record = Record::with_column(0, "messages", json!([{"role": "user", "content": content}]));
         job.run(&mut engine, [record])?;
         job.close()?;

@@ -6,7 +6,7 @@ mod common;
 
 use std::sync::Arc;
 
-use tapline::engine::{CapturePlan, Collector, Engine, Job, Parts, Pick, Plan, Point, Site};
+use tapline::engine::{CapturePlan, Collector, Engine, Hooks, Job, Pick, Plan, Point, Site};
 use tapline::output::npy;
 use tapline::prompt::Record;
 
@@ -20,7 +20,7 @@ fn main() -> common::Result<()> {
 
     let (mut engine, (sink, finished)) = (Engine::new(&model, Default::default())?, Collector::new());
     let mut job =
-        Job::new(Arc::new(plan), &model, engine.context(), Parts { sinks: vec![Box::new(sink)], ..Parts::default() });
+        Job::new(Arc::new(plan), &model, engine.context(), Hooks { sinks: vec![Box::new(sink)], ..Hooks::default() });
     let text = std::fs::read_to_string(prompts)?;
     job.run(&mut engine, (0..).zip(text.lines()).map(|(number, line)| Record::from_text(number, line)))?;
     job.close()?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tapline::engine::{
-    CapturePlan, Collector, Engine, Generation, Job, Markers, Parts, Pick, Plan, Point, Site, Thinking,
+    CapturePlan, Collector, Engine, Generation, Hooks, Job, Markers, Pick, Plan, Point, Site, Thinking,
 };
 use tapline::llama::{Chain, Draft, Drafter, Projector, ProjectorOptions};
 use tapline::prompt::Record;
@@ -48,7 +48,7 @@ fn main() -> common::Result<()> {
             Arc::new(plan),
             &model,
             engine.context(),
-            Parts { sinks: vec![Box::new(sink)], ..Parts::default() },
+            Hooks { sinks: vec![Box::new(sink)], ..Hooks::default() },
         );
         let records = (0..)
             .zip(&conversations)

@@ -23,7 +23,7 @@ mod pipeline;
 mod plugin;
 pub mod prompt;
 mod python_json;
-mod run;
+mod runner;
 mod server;
 mod units;
 
@@ -34,5 +34,5 @@ pub mod internal {
     pub use crate::output::reader::Reader;
     pub use crate::pipeline::{Input, Pipeline};
     pub use crate::plugin::{CaptureView, Declaration, Plugin, Scene, Source, project};
-    pub use crate::run::{Loaded, Run};
+    pub use crate::runner::{LoadedModel, Run};
 }

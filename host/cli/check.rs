@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::engine::{Estimate, Steering};
+use crate::engine::{SessionEstimate, Steering};
 use crate::llama::MEDIA_TOKEN;
 use crate::prompt::Prompt;
-use crate::run::{self, Outlook};
+use crate::runner::{self, Estimate};
 use indicatif::HumanBytes;
 
 use super::progress::{self, printable};
@@ -25,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<(), Failure> {
-    let checked = run::check(&arguments.pipeline, &arguments.set, &progress::model());
+    let checked = runner::check(&arguments.pipeline, &arguments.set, &progress::model());
     for (kind, list) in [("warning", &checked.warnings), ("error", &checked.problems)] {
         list.iter().for_each(|problem| report::note(&format!("{kind}: {}\n", report::render(problem))));
     }
@@ -37,7 +37,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     }
 }
 
-fn describe(Outlook { loaded, resolved, forecast, first, points, estimate, .. }: &Outlook) -> String {
+fn describe(Estimate { loaded, resolved, forecast, first, points, estimate, .. }: &Estimate) -> String {
     let (info, about) = (&loaded.info, if forecast.is_exact { "" } else { "about " });
     let mut lines = vec![
         format!(
@@ -49,7 +49,7 @@ fn describe(Outlook { loaded, resolved, forecast, first, points, estimate, .. }:
         ),
         format!("prompts  {}{}", if resolved.plan.prompts.window.is_some() { about } else { "" }, forecast.prompts),
     ];
-    if let Some(Estimate { fast_paths, session, planned }) = estimate {
+    if let Some(SessionEstimate { fast_paths, session, planned }) = estimate {
         let (precision, cache_type) = (session.precision.unwrap_or_default(), session.cache_type.unwrap_or_default());
         let cap = HumanBytes(session.memory.map_or(0, |cap| cap.0));
         lines.push(format!("speed    {fast_paths}"));

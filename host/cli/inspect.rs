@@ -6,7 +6,7 @@ use crate::engine::{Point, Site};
 use crate::llama::{Gpu, Graph, Memory, cpu_variant, cpu_variants};
 use crate::models::Source;
 use crate::pipeline::ModelChoice;
-use crate::run::Loaded;
+use crate::runner::LoadedModel;
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -44,7 +44,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         choice.place(std::slice::from_ref(name))?;
     }
     let gpus = Gpu::all();
-    let Loaded { model, companions, info, .. } = Loaded::new(&choice, &progress::model())?;
+    let LoadedModel { model, companions, info, .. } = LoadedModel::new(&choice, &progress::model())?;
     let takes =
         companions.projector.iter().flat_map(|it| [("vision", it.supports_vision()), ("audio", it.supports_audio())]);
     let media = Vec::from_iter(takes.filter_map(|(kind, is_taken)| is_taken.then_some(kind)));

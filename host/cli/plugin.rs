@@ -6,7 +6,7 @@ use crate::output::{Manifest, Provenance};
 use crate::pipeline::Sources;
 use crate::plugin::project::{self, Language};
 use crate::plugin::{BUILTINS, Declaration, Limits, Plugin, Role, Source};
-use crate::run::Recording;
+use crate::runner::Recording;
 use clap::{Subcommand, ValueEnum};
 
 use super::report::{self, Failure};
@@ -117,7 +117,7 @@ fn test(Test { plugin, run, capture, config, limits, file, out }: Test) -> Resul
         files: file.into_iter().collect(),
         limits,
     })?;
-    let recording = run.as_deref().map_or_else(|| Ok(Recording::made_up()), Recording::open)?;
+    let recording = run.as_deref().map_or_else(|| Ok(Recording::synthetic()), Recording::open)?;
     if let Some(run) = &run {
         warn_of_mismatches(&plugin, &Manifest::read(run)?, &capture);
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::models::{OnProgress, Progress};
-use crate::run;
+use crate::runner;
 
 use super::report::note;
 
@@ -40,7 +40,7 @@ pub struct Live {
 }
 
 impl Live {
-    pub fn update(&mut self, run::Progress { done, total, steps, .. }: run::Progress) {
+    pub fn update(&mut self, runner::Progress { done, total, steps, .. }: runner::Progress) {
         if total > 1 {
             let counter = || bar(total, "{wide_bar} {human_pos}/{human_len} prompts, {eta} left").with_position(done);
             self.bar.get_or_insert_with(counter).set_position(done);

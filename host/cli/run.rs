@@ -9,7 +9,7 @@ use signal_hook::flag;
 
 use crate::output::{Manifest, RunFolder, Shard, Verified};
 use crate::pipeline::{Pipeline, Sources};
-use crate::run::{Error, Loaded, Report, Run, Shelf, Sweep, Watcher};
+use crate::runner::{Error, LoadedModel, ModelCache, Report, Run, Sweep, Watcher};
 
 use super::progress::{self, Live};
 use super::report::{self, Failure};
@@ -50,10 +50,10 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         out = Some(shard.folder_in(&dir)?);
     }
     if pipeline.is_sweep() {
-        return sweep(arguments, &pipeline, out.as_deref(), &Shelf::mapping());
+        return sweep(arguments, &pipeline, out.as_deref(), &ModelCache::mapping());
     }
     let run = if arguments.resume { Run::resume } else { Run::new }(&pipeline, out.as_deref())?;
-    let loaded = Loaded::new(pipeline.model(), &progress::model())?;
+    let loaded = LoadedModel::new(pipeline.model(), &progress::model())?;
     execute(arguments, run.interrupted_by(interruption()), &loaded)
 }
 
@@ -70,7 +70,7 @@ fn interruption() -> Arc<AtomicBool> {
 
 /// Each run gets a folder of its own, and a mistake only waits for the next save.
 fn watch(arguments: &Arguments) -> ! {
-    let (shelf, mut kept) = (Shelf::default(), None);
+    let (shelf, mut kept) = (ModelCache::default(), None);
     loop {
         let sources = Sources::default();
         let mut once = || {
@@ -91,12 +91,12 @@ fn watch(arguments: &Arguments) -> ! {
     }
 }
 
-fn execute(arguments: &Arguments, run: Run, loaded: &Loaded) -> Result<(), Failure> {
+fn execute(arguments: &Arguments, run: Run, loaded: &LoadedModel) -> Result<(), Failure> {
     let finished = show(arguments, run, loaded)?;
     conclude(&finished.dir, objection(&finished))
 }
 
-fn sweep(arguments: &Arguments, pipeline: &Pipeline, out: Option<&Path>, shelf: &Shelf) -> Result<(), Failure> {
+fn sweep(arguments: &Arguments, pipeline: &Pipeline, out: Option<&Path>, shelf: &ModelCache) -> Result<(), Failure> {
     let (mut flag, mut objected) = (None, None);
     let sweep = Sweep { pipeline, out, resumes: arguments.resume, shelf, progress: &progress::model() };
     let (dir, summary) = sweep.execute(|name, run, loaded| {
@@ -109,7 +109,7 @@ fn sweep(arguments: &Arguments, pipeline: &Pipeline, out: Option<&Path>, shelf: 
     conclude(&dir, objected)
 }
 
-fn show(arguments: &Arguments, run: Run, loaded: &Loaded) -> Result<Report, Error> {
+fn show(arguments: &Arguments, run: Run, loaded: &LoadedModel) -> Result<Report, Error> {
     let mut live = Live::default();
     let finished = run
         .shard(arguments.shard)

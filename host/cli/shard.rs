@@ -20,7 +20,7 @@ pub struct MergeArguments {
 }
 
 pub fn merge(MergeArguments { shards, out, set }: &MergeArguments) -> Result<(), Failure> {
-    let dir = crate::run::merge(shards, set, out)?;
+    let dir = crate::runner::merge(shards, set, out)?;
     if let Ok(manifest) = crate::output::Manifest::read(&dir) {
         report::note(&format!("{} prompts", manifest.counts.prompts));
         report::caveats(&dir, &manifest);

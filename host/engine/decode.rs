@@ -63,7 +63,7 @@ pub struct Stats {
 
 /// What an engine would do with some prompts.
 #[derive(Debug, Clone)]
-pub(crate) struct Estimate {
+pub(crate) struct SessionEstimate {
     /// The shortcuts that it can take, given enough prompts with something in common.
     pub fast_paths: FastPaths,
     /// The settings of its session.
@@ -128,7 +128,7 @@ impl Engine {
     }
 
     /// What it would do with a plan and prompts of these lengths. Returns None if none of them fits.
-    pub(crate) fn estimate(&self, plan: &Plan, lengths: &[usize]) -> Result<Option<Estimate>, Error> {
+    pub(crate) fn estimate(&self, plan: &Plan, lengths: &[usize]) -> Result<Option<SessionEstimate>, Error> {
         let sizer = &self.sizer;
         let work = Vec::from_iter(lengths.iter().map(|&it| sizer.demand_of(it, plan.longest_answer(), plan.sites())));
         let Some(need) = sizer.need(&work, sizer.budget.most) else { return Ok(None) };
@@ -141,7 +141,7 @@ impl Engine {
             packing: sizer.most_sequences(plan.generate.is_some()) > 1,
             prefix_tree: sizer.limits(size).share,
         };
-        Ok(Some(Estimate { fast_paths, session: sizer.resolved(&session, size), planned: sizer.bytes(size) }))
+        Ok(Some(SessionEstimate { fast_paths, session: sizer.resolved(&session, size), planned: sizer.bytes(size) }))
     }
 
     /// What it has done so far.

@@ -8,11 +8,11 @@ mod capture;
 mod collector;
 mod decode;
 mod generate;
+mod hooks;
 mod job;
 mod options;
 mod outcome;
 mod pace;
-mod parts;
 mod pick;
 mod plan;
 mod resize;
@@ -29,14 +29,14 @@ mod watch;
 
 pub use capture::{Capture, CaptureError, Request, TokenSelector};
 pub use collector::Collector;
-pub(crate) use decode::Estimate;
+pub(crate) use decode::SessionEstimate;
 pub use decode::{Engine, FastPaths, Stats};
 pub use generate::{EogRamp, Generation, Logprob, Markers, Thinking};
-pub use job::{Job, JobError, Parts, Spill, Totals};
+pub use hooks::{Fault, Frame, FramePhase, Generated, Origin, Selection, Selector, Sink, StopCondition, Verdict};
+pub use job::{Hooks, Job, JobError, Spill, Totals};
 pub(crate) use job::{Sieve, WINDOW_PROMPTS};
 pub use options::EngineOptions;
 pub use outcome::{Answer, Drafted, Finish, Injected, Latency, Outcome, Step, StoppedBy, Usage};
-pub use parts::{Fault, Frame, FramePhase, Generated, Origin, Selection, Selector, Sink, StopCondition, Verdict};
 pub use pick::Pick;
 pub(crate) use pick::resolve_index;
 pub use plan::{CapturePlan, Dtype, OnError, Plan, Pool, Tokens};
@@ -47,3 +47,7 @@ pub use stream::Stream;
 pub use task::{Event, Task, TaskId};
 
 pub use crate::units::Bytes;
+
+/// The earlier name of [`Hooks`].
+#[deprecated = "use `Hooks`"]
+pub type Parts = Hooks;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Engine, Job, JobError, Parts, Plan, Step, TaskId};
+use super::{Engine, Hooks, Job, JobError, Plan, Step, TaskId};
 use crate::prompt::Record;
 
 /// The steps of one prompt's generation; see [`Engine::generate`]. Dropping it frees its sequence.
@@ -41,7 +41,7 @@ impl Engine {
             return Err(JobError::Part("`generate` needs a plan that generates, and an idle engine".into()));
         }
         let plan = Arc::new(Plan { on_error: super::OnError::Fail, ..plan });
-        let mut job = Job::new(plan, self.model(), self.context(), Parts { keep_steps: true, ..Parts::default() });
+        let mut job = Job::new(plan, self.model(), self.context(), Hooks { keep_steps: true, ..Hooks::default() });
         let task = job.add(record)?;
         let id = task.as_ref().map(|task| task.id);
         self.submit(Vec::from_iter(task))?;

@@ -35,7 +35,7 @@ impl From<&Generated<'_>> for TokenView {
 /// A guest's `open` has been refused on its behalf.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Refusal(pub String);
+pub struct ApiError(pub String);
 
 impl State {
     fn capture_info(&self, index: usize) -> CaptureInfo {
@@ -80,7 +80,7 @@ impl host::Host for State {
             }
             None => "is not among the captures here; a replay has only those saved with their index",
         };
-        Err(Refusal(format!("it watches `{}`, which {problem}", printable(&name))).into())
+        Err(ApiError(format!("it watches `{}`, which {problem}", printable(&name))).into())
     }
 
     fn log(&mut self, level: Level, message: String) -> Result<()> {

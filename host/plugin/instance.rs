@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wasmtime::component::{Instance as Raw, Resource, ResourceTableError};
 use wasmtime::{Store, Trap};
 
-use super::host::{PromptView, Refusal};
+use super::host::{ApiError, PromptView};
 use super::sandbox::{MAX_HANDLES, Runtime, State, merge, printable};
 use super::{Cause, Error, Plugin};
 use crate::engine::{Fault, Outcome};
@@ -99,8 +99,8 @@ impl Instance {
         let last_words = self.store.data().log.last_words();
         let problem = match result {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => match error.downcast::<Refusal>() {
-                Ok(Refusal(message)) => return Err(self.break_with(Cause::Refused(message))),
+            Ok(Err(error)) => match error.downcast::<ApiError>() {
+                Ok(ApiError(message)) => return Err(self.break_with(Cause::Refused(message))),
                 Err(error) => explain(&error),
             },
             Err(_) => format!("it took longer than {limit} (`limits.{key}`)"),

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use serde_json::{Value as Json, json};
 
 use super::revision::Revision;
-use super::settings::Limits;
+use super::settings::RequestLimits;
 
 pub struct Catalog(Mutex<Contents>);
 
 pub struct Contents {
     pub pipelines: BTreeMap<String, Listed>,
-    pub limits: Limits,
+    pub limits: RequestLimits,
     /// Why the latest edit of `tapline.toml` was refused.
     pub settings_error: Option<String>,
     pub needs_restart: Vec<&'static str>,
@@ -26,7 +26,7 @@ pub struct Listed {
 }
 
 impl Catalog {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: RequestLimits) -> Self {
         Self(Mutex::new(Contents {
             pipelines: BTreeMap::new(),
             limits,

@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
+use super::ApiError;
 use super::Host;
-use super::http::Refusal;
 use super::revision::Revision;
-use super::settings::Limits;
+use super::settings::RequestLimits;
 use super::worker::Delivery;
-use crate::engine::{Collector, Frame, Job, JobError, Outcome, Parts, Plan, Step, Task};
+use crate::engine::{Collector, Frame, Hooks, Job, JobError, Outcome, Plan, Step, Task};
 use crate::output::RunFolder;
 use crate::prompt::{self, Columns, Record};
 
@@ -24,7 +24,7 @@ pub fn thread(name: &str) -> std::thread::Builder {
 }
 
 /// What a request asks for.
-pub struct Order {
+pub struct JobRequest {
     pub revision: Arc<Revision>,
     /// The revision's, with what the request may change.
     pub plan: Plan,
@@ -43,30 +43,30 @@ pub enum Update {
 }
 
 /// A job's inbox, made before its thread so that the HTTP side can call it off.
-pub struct Ticket {
+pub struct JobHandle {
     pub id: String,
-    pub limits: Limits,
+    pub limits: RequestLimits,
     deliveries: Sender<Delivery>,
     inbox: Receiver<Delivery>,
     is_gone: Arc<AtomicBool>,
 }
 
 /// Calls a job off when dropped.
-pub struct Interest(Sender<Delivery>, Arc<AtomicBool>);
+pub struct CancelOnDrop(Sender<Delivery>, Arc<AtomicBool>);
 
-impl Drop for Interest {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.1.store(true, Ordering::Relaxed);
         let _ = self.0.send(Delivery::Gone);
     }
 }
 
-impl Ticket {
-    pub fn new(limits: Limits) -> (Self, Interest) {
+impl JobHandle {
+    pub fn new(limits: RequestLimits) -> (Self, CancelOnDrop) {
         static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| getrandom::u32().map_or(0, u64::from).into());
         let (time, number) = (jiff::Timestamp::now(), NEXT.fetch_add(1, Ordering::Relaxed));
         let ((deliveries, inbox), is_gone) = (mpsc::channel(), Arc::<AtomicBool>::default());
-        let interest = Interest(deliveries.clone(), is_gone.clone());
+        let interest = CancelOnDrop(deliveries.clone(), is_gone.clone());
         let id = format!("{}-{number:08x}", time.strftime("%Y%m%d-%H%M%S"));
         (Self { id, limits, deliveries, inbox, is_gone }, interest)
     }
@@ -75,19 +75,19 @@ impl Ticket {
     pub fn run(
         &self,
         host: &Host,
-        order: Order,
-        tell: &mut dyn FnMut(Update) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        let Order { revision, plan, rows, with_frames } = order;
+        order: JobRequest,
+        tell: &mut dyn FnMut(Update) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        let JobRequest { revision, plan, rows, with_frames } = order;
         self.limits.check_prompts(rows.len())?;
         let (clock, plan) = (Instant::now(), Arc::new(plan));
         let folder = revision.has_sinks().then(|| RunFolder::create(&self.folder(&revision))).transpose();
-        let folder = folder.map_err(Refusal::internal)?;
+        let folder = folder.map_err(ApiError::internal)?;
         let mut parts = match revision.open(folder.as_ref().map_or(Path::new(""), RunFolder::path)) {
             Ok(parts) => parts,
             Err(error) => {
                 folder.into_iter().for_each(RunFolder::discard);
-                return Err(Refusal::internal(error));
+                return Err(ApiError::internal(error));
             }
         };
         // Frames that wait for their turn, or for a selector's verdict, must not fill the memory.
@@ -99,14 +99,14 @@ impl Ticket {
         // Last, so that it has what the plugins attach.
         parts.sinks.push(Box::new(collector));
         let job =
-            Job::new(plan.clone(), &revision.loaded.model, revision.pool.context, Parts { keep_steps: true, ..parts });
+            Job::new(plan.clone(), &revision.loaded.model, revision.pool.context, Hooks { keep_steps: true, ..parts });
 
-        let mut running = Running { ticket: self, plan: &plan, job, sent, outbox, bytes: 0, tell };
+        let mut running = Running { handle: self, plan: &plan, job, sent, outbox, bytes: 0, tell };
         let ran = running.admit(&revision, rows).and_then(|tasks| running.drive(&revision, tasks));
-        let ran = ran.and(running.job.close().map_err(Refusal::from));
+        let ran = ran.and(running.job.close().map_err(ApiError::from));
         host.metrics.finished(running.job.totals(), clock.elapsed().as_secs_f64());
         match (folder, &ran) {
-            (Some(folder), Ok(())) => drop(folder.finish().map_err(Refusal::internal)?),
+            (Some(folder), Ok(())) => drop(folder.finish().map_err(ApiError::internal)?),
             (Some(folder), Err(_)) if running.job.totals().prompts == 0 => folder.discard(),
             _ => {}
         }
@@ -122,36 +122,36 @@ impl Ticket {
     }
 }
 
-impl Limits {
-    pub fn check_prompts(&self, count: usize) -> Result<(), Refusal> {
+impl RequestLimits {
+    pub fn check_prompts(&self, count: usize) -> Result<(), ApiError> {
         match count {
-            0 => Err(Refusal::invalid("there are no prompts")),
-            _ if count > self.prompts => Err(Refusal::too_large(format!("{count} prompts"), self.prompts, "prompts")),
+            0 => Err(ApiError::invalid("there are no prompts")),
+            _ if count > self.prompts => Err(ApiError::too_large(format!("{count} prompts"), self.prompts, "prompts")),
             _ => Ok(()),
         }
     }
 
     /// Asking for copies of rows must not get around the limit on the body.
-    pub fn check_copies(&self, rows: &[Columns], copies: usize) -> Result<(), Refusal> {
+    pub fn check_copies(&self, rows: &[Columns], copies: usize) -> Result<(), ApiError> {
         let bytes = if copies > 1 { serde_json::json!(rows).to_string().len().saturating_mul(copies) } else { 0 };
         match bytes as u64 > self.body.0 {
             true => {
-                Err(Refusal::too_large(format!("{bytes} bytes of prompts, counting each choice"), self.body, "body"))
+                Err(ApiError::too_large(format!("{bytes} bytes of prompts, counting each choice"), self.body, "body"))
             }
             false => Ok(()),
         }
     }
 
-    fn check_response(&self, bytes: u64) -> Result<(), Refusal> {
+    fn check_response(&self, bytes: u64) -> Result<(), ApiError> {
         match bytes > self.response.0 {
-            true => Err(Refusal::too_large(format!("{bytes} or more bytes to send back"), self.response, "response")),
+            true => Err(ApiError::too_large(format!("{bytes} or more bytes to send back"), self.response, "response")),
             false => Ok(()),
         }
     }
 }
 
 struct Running<'a> {
-    ticket: &'a Ticket,
+    handle: &'a JobHandle,
     plan: &'a Plan,
     job: Job,
     /// For each capture, whether the answer holds it.
@@ -159,24 +159,24 @@ struct Running<'a> {
     outbox: Receiver<(Outcome, Vec<Frame>)>,
     /// Of the frames and log-probabilities so far.
     bytes: u64,
-    tell: &'a mut dyn FnMut(Update) -> Result<(), Refusal>,
+    tell: &'a mut dyn FnMut(Update) -> Result<(), ApiError>,
 }
 
 impl Running<'_> {
     /// Makes every row a task, and refuses what is over a limit before anything is decoded.
-    fn admit(&mut self, revision: &Revision, rows: Vec<Columns>) -> Result<Vec<Task>, Refusal> {
-        let (limits, mut tasks, mut tokens, mut media, mut bytes) = (self.ticket.limits, Vec::new(), 0, 0, 0u64);
+    fn admit(&mut self, revision: &Revision, rows: Vec<Columns>) -> Result<Vec<Task>, ApiError> {
+        let (limits, mut tasks, mut tokens, mut media, mut bytes) = (self.handle.limits, Vec::new(), 0, 0, 0u64);
         let generated = self.plan.generate.as_ref().and_then(|it| it.max_tokens).unwrap_or(0);
         let rows = (0..).zip(rows).map(|(number, columns)| Record { number, columns, origin: String::new() });
         let rows = rows.flat_map(|row| revision.pipeline.variants().expand(row));
         for record in self.plan.prompts.prompts(&revision.loaded.model, rows) {
-            let record = record.map_err(|error: prompt::Error| Refusal::invalid(error))?;
+            let record = record.map_err(|error: prompt::Error| ApiError::invalid(error))?;
             limits.check_prompts(record.number as usize + 1)?;
             self.check_interest()?;
             let Some(task) = self.job.add(&record)? else { continue };
             tokens += task.prompt_tokens();
             if tokens > limits.prompt_tokens {
-                return Err(Refusal::too_large(
+                return Err(ApiError::too_large(
                     format!("{tokens} or more prompt tokens"),
                     limits.prompt_tokens,
                     "prompt_tokens",
@@ -184,7 +184,7 @@ impl Running<'_> {
             }
             media += task.media_tokens();
             if media > limits.media_tokens {
-                return Err(Refusal::too_large(
+                return Err(ApiError::too_large(
                     format!("{media} or more tokens of media"),
                     limits.media_tokens,
                     "media_tokens",
@@ -202,15 +202,15 @@ impl Running<'_> {
         Ok(tasks)
     }
 
-    fn drive(&mut self, revision: &Revision, tasks: Vec<Task>) -> Result<(), Refusal> {
-        let seat = revision.pool.join(self.job.id(), tasks, self.ticket.deliveries.clone());
+    fn drive(&mut self, revision: &Revision, tasks: Vec<Task>) -> Result<(), ApiError> {
+        let seat = revision.pool.join(self.job.id(), tasks, self.handle.deliveries.clone());
         (self.tell)(Update::Accepted)?;
         self.flush()?;
         while !self.job.is_done() {
-            let (events, weight) = match self.ticket.inbox.recv() {
+            let (events, weight) = match self.handle.inbox.recv() {
                 Ok(Delivery::Events(events, weight)) => (events, weight),
-                Ok(Delivery::Failed(message)) => return Err(Refusal::internal(message)),
-                Ok(Delivery::Gone) | Err(_) => return Err(Refusal::gone()),
+                Ok(Delivery::Failed(message)) => return Err(ApiError::internal(message)),
+                Ok(Delivery::Gone) | Err(_) => return Err(ApiError::gone()),
             };
             for event in events {
                 self.check_interest()?;
@@ -226,7 +226,7 @@ impl Running<'_> {
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Refusal> {
+    fn flush(&mut self) -> Result<(), ApiError> {
         let updates: Vec<_> = self
             .job
             .take_steps()
@@ -239,7 +239,7 @@ impl Running<'_> {
                 Update::Finished(_, frames) => frames.iter().map(|frame| self.frame_bytes(frame.capture)).sum(),
                 _ => self.token_bytes(),
             };
-            self.ticket.limits.check_response(self.bytes)?;
+            self.handle.limits.check_response(self.bytes)?;
             (self.tell)(update)?;
         }
         Ok(())
@@ -254,12 +254,12 @@ impl Running<'_> {
         self.plan.generate.as_ref().and_then(|it| it.logprobs).map_or(0, |top| (top as u64 + 1) * LOGPROB_BYTES)
     }
 
-    fn check_interest(&self) -> Result<(), Refusal> {
-        if self.ticket.is_gone.load(Ordering::Relaxed) { Err(Refusal::gone()) } else { Ok(()) }
+    fn check_interest(&self) -> Result<(), ApiError> {
+        if self.handle.is_gone.load(Ordering::Relaxed) { Err(ApiError::gone()) } else { Ok(()) }
     }
 }
 
-impl From<JobError> for Refusal {
+impl From<JobError> for ApiError {
     fn from(error: JobError) -> Self {
         if matches!(error, JobError::Prompt { .. }) { Self::invalid(error) } else { Self::internal(error) }
     }

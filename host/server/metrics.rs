@@ -80,8 +80,8 @@ impl Metrics {
 
     pub fn render(&self, host: &Host) -> String {
         self.jobs.set((host.settings.queue - host.queue.available_permits()) as i64);
-        self.models.set(host.shelf.held() as i64);
-        self.loads.inner().store(host.shelf.loads(), std::sync::atomic::Ordering::Relaxed);
+        self.models.set(host.models.held() as i64);
+        self.loads.inner().store(host.models.loads(), std::sync::atomic::Ordering::Relaxed);
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text

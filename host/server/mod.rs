@@ -4,6 +4,7 @@
 //! moves bytes. Each request has a thread for its [`Job`](crate::engine::Job), where templates and
 //! plugins run. Each worker has an [`Engine`](crate::engine::Engine) that decodes for many jobs.
 
+mod api_error;
 mod catalog;
 mod http;
 mod job;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
+use self::api_error::ApiError;
 use self::catalog::Catalog;
 use self::metrics::Metrics;
 use self::reload::Reloader;
@@ -28,7 +30,7 @@ use self::settings::Settings;
 use self::worker::Pools;
 use crate::models::OnProgress;
 use crate::pipeline::Sources;
-use crate::run::Shelf;
+use crate::runner::ModelCache;
 
 /// Why the host cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +61,7 @@ struct Host {
     queue: Arc<Semaphore>,
     /// As many again for bodies on their way in, which take memory too.
     readers: Semaphore,
-    shelf: Shelf,
+    models: ModelCache,
     pools: Pools,
     metrics: Metrics,
 }
@@ -99,7 +101,7 @@ impl Server {
             catalog: Catalog::new(settings.limits),
             queue: Arc::new(Semaphore::new(settings.queue)),
             readers: Semaphore::new(settings.queue),
-            shelf: Shelf::default(),
+            models: ModelCache::default(),
             pools: Pools::new(settings.workers, settings.idle.0, metrics.decoding.clone()),
             metrics,
             settings,

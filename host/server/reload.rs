@@ -18,7 +18,7 @@ use super::revision::Revision;
 use super::settings::{self, Settings};
 use crate::models::OnProgress;
 use crate::pipeline::{Change, Sources};
-use crate::run::Watcher;
+use crate::runner::Watcher;
 
 /// A handle on the deciding thread.
 #[derive(Clone)]

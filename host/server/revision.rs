@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::Host;
 use super::worker::Pool;
-use crate::engine::Parts;
+use crate::engine::Hooks;
 use crate::models::{OnProgress, sha256_of};
 use crate::output;
 use crate::pipeline::{Pipeline, Resolved, Sources};
 use crate::plugin::Role;
-use crate::run::{Error, Loaded, Plugins};
+use crate::runner::{Error, LoadedModel, Plugins};
 
 pub struct Revision {
     /// A hash of the contents of everything that it was built from.
@@ -20,7 +20,7 @@ pub struct Revision {
     pub pipeline: Pipeline,
     pub resolved: Resolved,
     pub pool: Arc<Pool>,
-    pub loaded: Loaded,
+    pub loaded: LoadedModel,
     plugins: Plugins,
 }
 
@@ -31,7 +31,7 @@ impl Revision {
             return Err(pipeline.problem(&["sweep"], "a sweep cannot be served; use `tapline run`").into());
         }
         let plugins = Plugins::load(&pipeline)?;
-        let loaded = host.shelf.get(pipeline.model(), progress)?;
+        let loaded = host.models.get(pipeline.model(), progress)?;
         let mut resolved = pipeline.resolve(&loaded.model, &loaded.companions)?;
         pipeline.mismatches(&resolved, &loaded.info).iter().for_each(|it| tracing::warn!("{}", it.message));
         // A request can reach no file.
@@ -41,7 +41,7 @@ impl Revision {
         hashes.extend(loaded.info.hashes());
         hashes.extend(plugins.info().into_values().flat_map(|it| it.files.into_values().chain([it.sha256])));
         // A plugin that refuses its configuration would fail every job, so it fails the edit.
-        plugins.rehearse(&pipeline, &resolved, &loaded.info)?;
+        plugins.dry_run(&pipeline, &resolved, &loaded.info)?;
         Ok(Self {
             id: sha256_of(hashes.concat().as_bytes())[..12].to_owned(),
             built: jiff::Timestamp::now().as_second(),
@@ -54,7 +54,7 @@ impl Revision {
     }
 
     /// Fresh instances of its plugins. Sinks write under `folder`.
-    pub fn open(&self, folder: &Path) -> Result<Parts, Error> {
+    pub fn open(&self, folder: &Path) -> Result<Hooks, Error> {
         Ok(self.plugins.open(&self.pipeline, &self.resolved, &self.loaded.info, Some(folder))?.parts)
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::pipeline::Sources;
-use crate::run::Watcher;
+use crate::runner::Watcher;
 use crate::units::{Bytes, Time};
 
 pub const FILE: &str = "tapline.toml";
@@ -23,13 +23,13 @@ pub struct Settings {
     pub idle: Time,
     pub events: bool,
     pub poll: Time,
-    pub limits: Limits,
+    pub limits: RequestLimits,
 }
 
 /// What one request may ask for.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Limits {
+pub struct RequestLimits {
     pub body: Bytes,
     pub prompts: usize,
     pub prompt_tokens: usize,
@@ -51,12 +51,12 @@ impl Default for Settings {
             idle: Time(Duration::from_secs(300)),
             events: true,
             poll: Time(Watcher::POLL),
-            limits: Limits::default(),
+            limits: RequestLimits::default(),
         }
     }
 }
 
-impl Default for Limits {
+impl Default for RequestLimits {
     fn default() -> Self {
         Self {
             body: Bytes(16 << 20),
@@ -113,7 +113,7 @@ impl Settings {
     }
 
     fn check(&self) -> Result<(), String> {
-        let Limits { body, prompts, prompt_tokens, max_tokens, response, stall, .. } = self.limits;
+        let RequestLimits { body, prompts, prompt_tokens, max_tokens, response, stall, .. } = self.limits;
         if let Some((key, _, most)) = [("workers", self.workers, 64), ("queue", self.queue, 4096)]
             .into_iter()
             .find(|(_, value, most)| !(1..=*most).contains(value))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ndarray::{Axis, s};
 use serde_json::{Value as Json, json};
-use tapline::engine::{Collector, Engine, Finish, Generation, Job, Parts, Plan, Step};
+use tapline::engine::{Collector, Engine, Finish, Generation, Hooks, Job, Plan, Step};
 use tapline::internal::Pipeline;
 use tapline::llama::{Chain, Grammar, Model, Stage};
 use tapline::models::Weights;
@@ -262,7 +262,7 @@ fn a_shallow_job_can_join_a_generating_one_that_shares_its_prefix() {
                 .plan;
             let (sink, finished) = Collector::new();
             let mut job =
-                Job::new(plan, &model, engine.context(), Parts { sinks: vec![Box::new(sink)], ..Parts::default() });
+                Job::new(plan, &model, engine.context(), Hooks { sinks: vec![Box::new(sink)], ..Hooks::default() });
             engine.submit(Vec::from_iter(job.add(&record).unwrap())).unwrap();
             jobs.push((job, finished, index));
             // The second job arrives after the first one's first step.

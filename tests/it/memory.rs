@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 use tapline::engine::{
-    CapturePlan, Collector, Engine, EngineOptions, Generation, Job, Outcome, Parts, Pick, Plan, Point, Site,
+    CapturePlan, Collector, Engine, EngineOptions, Generation, Hooks, Job, Outcome, Pick, Plan, Point, Site,
 };
 use tapline::llama::{Chain, Draft, Drafter, Model, ModelOptions};
 use tapline::prompt::Record;
@@ -116,7 +116,7 @@ fn generate(model: &Model, draft: Option<Draft>, is_joined: bool) -> (Outcome, V
     let plan = |pick| Plan { captures: vec![CapturePlan::new("x", [site.clone()], pick)], ..Plan::default() };
     let (collector, collected) = Collector::new();
     let mut engine = Engine::drafting(model, EngineOptions::default(), draft).unwrap();
-    let job = |plan, sinks| Job::new(Arc::new(plan), model, 2048, Parts { sinks, ..Parts::default() });
+    let job = |plan, sinks| Job::new(Arc::new(plan), model, 2048, Hooks { sinks, ..Hooks::default() });
     let mut first = job(Plan { generate: Some(generation.into()), ..plan(Pick::Generated) }, vec![Box::new(collector)]);
     let mut second = job(plan(Pick::Positions(vec![-1])), Vec::new());
 

@@ -53,7 +53,7 @@ pub enum JobError {
 
 /// What a job works with beyond its plan.
 #[derive(Default)]
-pub struct Parts {
+pub struct Hooks {
     /// Each joins the selectors of the plan's capture with that index.
     pub selectors: Vec<(usize, Box<dyn Selector>)>,
     /// Each joins the selectors of the plan's steering with that index. None may read frames.
@@ -84,7 +84,7 @@ pub struct Job {
 
 impl Job {
     /// A job for engines of this model whose sequences hold `context` tokens.
-    pub fn new(plan: Arc<Plan>, model: &Model, context: usize, parts: Parts) -> Self {
+    pub fn new(plan: Arc<Plan>, model: &Model, context: usize, parts: Hooks) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let has_role = |picks: &[Pick]| picks.iter().any(|pick| matches!(pick, Pick::Role(_)));
         let selects_roles = plan.steer.iter().any(|steering| has_role(&steering.picks))
@@ -208,7 +208,7 @@ impl Job {
         Ok(self.flights.get(&number).is_some_and(|flight| !flight.is_over))
     }
 
-    /// The steps of generation since the last call, if [`Parts::keep_steps`] was set.
+    /// The steps of generation since the last call, if [`Hooks::keep_steps`] was set.
     pub fn take_steps(&mut self) -> Vec<Step> {
         self.steps.as_mut().map(std::mem::take).unwrap_or_default()
     }

@@ -2,7 +2,6 @@
 
 mod guard;
 mod openai;
-mod refusal;
 mod reply;
 mod request;
 mod run;
@@ -19,14 +18,13 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-pub use refusal::Refusal;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::Host;
 use super::reload::Reloader;
+use super::{ApiError, Host};
 
 /// Connections beyond the queue's length, for refusals, monitoring and idle clients.
 const SPARE_CONNECTIONS: usize = 512;
@@ -96,9 +94,9 @@ fn routes(host: &Arc<Host>, reloader: Reloader) -> Router {
         .route("/v1/pipelines/{name}/run", post(run::run))
         .route("/v1/reload", post(reload).layer(Extension(reloader)))
         .merge(openai::routes())
-        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route; try GET /v1/pipelines"))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route; try GET /v1/pipelines"))
         .method_not_allowed_fallback(async || {
-            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")
         })
         .layer(middleware::from_fn_with_state(host.clone(), guard::guard))
         .with_state(host.clone())

@@ -14,11 +14,12 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
+use super::HangUp;
 use super::request::Fields;
-use super::{HangUp, Refusal};
+use crate::server::ApiError;
 use crate::server::Host;
-use crate::server::job::{self, Order, Ticket, Update};
-use crate::server::settings::Limits;
+use crate::server::job::{self, JobHandle, JobRequest, Update};
+use crate::server::settings::RequestLimits;
 
 /// A whole answer goes out in pieces, so that a client that stops reading it is noticed.
 const PIECE: usize = 256 << 10;
@@ -27,9 +28,9 @@ const EVENT_STREAM: &str = "text/event-stream";
 /// A job's side of its connection. Writing blocks while the client is behind.
 pub struct Reply {
     pub host: Arc<Host>,
-    limits: Limits,
+    limits: RequestLimits,
     revision: String,
-    head: Option<oneshot::Sender<Result<Head, (Refusal, String)>>>,
+    head: Option<oneshot::Sender<Result<Head, (ApiError, String)>>>,
     pieces: mpsc::Sender<Bytes>,
     is_stream: bool,
     /// The end of a whole answer, which goes out once the job has left the queue.
@@ -48,12 +49,12 @@ struct Head {
 pub async fn answer(
     host: Arc<Host>,
     request: Request,
-    work: impl FnOnce(Fields, &Ticket, &mut Reply) -> Result<(), Refusal> + Send + 'static,
-) -> Result<Response, Refusal> {
+    work: impl FnOnce(Fields, &JobHandle, &mut Reply) -> Result<(), ApiError> + Send + 'static,
+) -> Result<Response, ApiError> {
     let limits = host.catalog.lock().limits;
     let hang_up = request.extensions().get::<HangUp>().cloned().unwrap_or_default();
     let full = || {
-        Refusal::new(
+        ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             format!("the queue of {} requests is full; try again soon", host.settings.queue),
         )
@@ -64,9 +65,9 @@ pub async fn answer(
 
     let permit = host.queue.clone().try_acquire_owned().map_err(|_| full())?;
 
-    let ((ticket, interest), (head, headed), (pieces, mut written)) =
-        (Ticket::new(limits), oneshot::channel(), mpsc::channel(4));
-    let id = ticket.id.clone();
+    let ((handle, interest), (head, headed), (pieces, mut written)) =
+        (JobHandle::new(limits), oneshot::channel(), mpsc::channel(4));
+    let id = handle.id.clone();
     let (revision, runtime) = (String::new(), Handle::current());
     let mut reply = Reply {
         host,
@@ -80,17 +81,17 @@ pub async fn answer(
         runtime,
     };
     let spawned = job::thread("job").spawn(move || {
-        let worked = catch_unwind(AssertUnwindSafe(|| work(Fields::parse(&body)?, &ticket, &mut reply)));
+        let worked = catch_unwind(AssertUnwindSafe(|| work(Fields::parse(&body)?, &handle, &mut reply)));
         // Before the answer ends, so that a client that sends its next request at once finds room.
         drop(permit);
-        reply.end(worked.unwrap_or_else(|_| Err(Refusal::internal("the job panicked"))));
+        reply.end(worked.unwrap_or_else(|_| Err(ApiError::internal("the job panicked"))));
     });
-    spawned.map_err(|error| Refusal::internal(format!("cannot start a thread: {error}")))?;
+    spawned.map_err(|error| ApiError::internal(format!("cannot start a thread: {error}")))?;
 
-    let Head { content_type, length, revision } = match headed.await.map_err(Refusal::internal)? {
+    let Head { content_type, length, revision } = match headed.await.map_err(ApiError::internal)? {
         Ok(head) => head,
-        Err((refusal, revision)) => {
-            return Ok(([("tapline-revision", revision), ("tapline-job", id)], refusal).into_response());
+        Err((error, revision)) => {
+            return Ok(([("tapline-revision", revision), ("tapline-job", id)], error).into_response());
         }
     };
     let pieces = futures_util::stream::poll_fn(move |context| {
@@ -105,20 +106,20 @@ pub async fn answer(
     if let Some(length) = length {
         response = response.header(header::CONTENT_LENGTH, HeaderValue::from(length));
     }
-    response.body(Body::from_stream(pieces)).map_err(Refusal::internal)
+    response.body(Body::from_stream(pieces)).map_err(ApiError::internal)
 }
 
-async fn read(mut body: Body, limits: Limits) -> Result<Vec<u8>, Refusal> {
+async fn read(mut body: Body, limits: RequestLimits) -> Result<Vec<u8>, ApiError> {
     let check = |length: u64| match length > limits.body.0 {
-        true => Err(Refusal::too_large(format!("a body of {length} or more bytes"), limits.body, "body")),
+        true => Err(ApiError::too_large(format!("a body of {length} or more bytes"), limits.body, "body")),
         false => Ok(()),
     };
     check(axum::body::HttpBody::size_hint(&body).lower())?;
     let stalled =
-        |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("nothing came for {} (`limits.stall`)", limits.stall));
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("nothing came for {} (`limits.stall`)", limits.stall));
     let mut bytes = Vec::new();
     while let Some(frame) = timeout(limits.stall.0, body.frame()).await.map_err(stalled)? {
-        bytes.extend(frame.map_err(Refusal::invalid)?.into_data().unwrap_or_default());
+        bytes.extend(frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default());
         check(bytes.len() as u64)?;
     }
     Ok(bytes)
@@ -128,27 +129,27 @@ impl Reply {
     /// Carries out an order, with `tell` turning its updates into the answer.
     pub fn run(
         &mut self,
-        ticket: &Ticket,
-        order: Order,
-        mut tell: impl FnMut(&mut Self, Update) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
+        handle: &JobHandle,
+        order: JobRequest,
+        mut tell: impl FnMut(&mut Self, Update) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
         self.revision = order.revision.id.clone();
-        ticket.run(&self.host.clone(), order, &mut |update| tell(self, update))
+        handle.run(&self.host.clone(), order, &mut |update| tell(self, update))
     }
 
     /// Sends a server-sent event. From the first one on, an error is an event too.
-    pub fn event(&mut self, name: Option<&str>, data: impl std::fmt::Display) -> Result<(), Refusal> {
+    pub fn event(&mut self, name: Option<&str>, data: impl std::fmt::Display) -> Result<(), ApiError> {
         self.begin(EVENT_STREAM, None);
         self.is_stream = true;
         let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
         self.write(format!("{name}data: {data}\n\n").into())
     }
 
-    pub fn json(&mut self, value: &Value) -> Result<(), Refusal> {
+    pub fn json(&mut self, value: &Value) -> Result<(), ApiError> {
         self.whole("application/json", value.to_string().into_bytes())
     }
 
-    pub fn whole(&mut self, content_type: &'static str, bytes: Vec<u8>) -> Result<(), Refusal> {
+    pub fn whole(&mut self, content_type: &'static str, bytes: Vec<u8>) -> Result<(), ApiError> {
         self.begin(content_type, Some(bytes.len()));
         let mut bytes = Bytes::from(bytes);
         self.tail = bytes.split_off(bytes.len().saturating_sub(PIECE));
@@ -161,27 +162,27 @@ impl Reply {
         }
     }
 
-    fn write(&mut self, mut bytes: Bytes) -> Result<(), Refusal> {
+    fn write(&mut self, mut bytes: Bytes) -> Result<(), ApiError> {
         while !bytes.is_empty() {
             let sent = self.pieces.send_timeout(bytes.split_to(bytes.len().min(PIECE)), self.limits.stall.0);
             if self.runtime.block_on(sent).is_err() {
                 self.is_stream = false;
                 self.hang_up.0.notify_one();
-                return Err(Refusal::gone());
+                return Err(ApiError::gone());
             }
         }
         Ok(())
     }
 
-    fn end(mut self, result: Result<(), Refusal>) {
+    fn end(mut self, result: Result<(), ApiError>) {
         let tail = std::mem::take(&mut self.tail);
-        let Err(refusal) = result.and_then(|()| self.write(tail)) else { return };
-        if refusal.status.is_server_error() {
-            tracing::warn!("a job failed: {}", refusal.message);
+        let Err(error) = result.and_then(|()| self.write(tail)) else { return };
+        if error.status.is_server_error() {
+            tracing::warn!("a job failed: {}", error.message);
         }
         match self.head.take() {
-            Some(head) => drop(head.send(Err((refusal, self.revision)))),
-            None if self.is_stream => drop(self.event(Some("error"), refusal.body())),
+            Some(head) => drop(head.send(Err((error, self.revision)))),
+            None if self.is_stream => drop(self.event(Some("error"), error.body())),
             None => {}
         }
     }

@@ -6,11 +6,11 @@ use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::Refusal;
 use crate::engine::{Generation, Plan};
+use crate::server::ApiError;
 use crate::server::Host;
 use crate::server::revision::Revision;
-use crate::server::settings::Limits;
+use crate::server::settings::RequestLimits;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -19,61 +19,66 @@ const MAX_STOP_BYTES: usize = 1024;
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
-    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
+    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
         let parsed =
             crate::python_json::parse(body).and_then(|it| serde_json::from_value(it).map_err(|it| it.to_string()));
         let mut fields: Map<_, _> =
-            parsed.map_err(|error| Refusal::invalid(format!("the body must be a JSON object: {error}")))?;
+            parsed.map_err(|error| ApiError::invalid(format!("the body must be a JSON object: {error}")))?;
         fields.retain(|_, value| !value.is_null());
         Ok(Self(fields))
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Refusal> {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let value = self.0.shift_remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|error| Refusal::field(name, format!("is wrong: {error}")))
+        value.map_err(|error| ApiError::field(name, format!("is wrong: {error}")))
     }
 
-    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Refusal> {
-        self.take(name)?.ok_or_else(|| Refusal::field(name, "is missing"))
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
+        self.take(name)?.ok_or_else(|| ApiError::field(name, "is missing"))
     }
 
     /// Takes a field that can be honoured only with one of these values.
-    pub fn expect(&mut self, name: &str, honoured: &[Value]) -> Result<(), Refusal> {
+    pub fn expect(&mut self, name: &str, honoured: &[Value]) -> Result<(), ApiError> {
         match self.0.shift_remove(name) {
             Some(value) if !honoured.contains(&value) => {
                 let honoured = Vec::from_iter(honoured.iter().map(Value::to_string)).join(" or ");
-                Err(Refusal::field(name, format!("is not supported, except as {honoured}")))
+                Err(ApiError::field(name, format!("is not supported, except as {honoured}")))
             }
             _ => Ok(()),
         }
     }
 
     /// Refuses a field that nobody has taken.
-    pub fn finish(self) -> Result<(), Refusal> {
-        self.0.keys().next().map_or(Ok(()), |name| Err(Refusal::field(name, "is not supported here")))
+    pub fn finish(self) -> Result<(), ApiError> {
+        self.0.keys().next().map_or(Ok(()), |name| Err(ApiError::field(name, "is not supported here")))
     }
 }
 
 /// The revision on which a job will begin and finish.
-pub fn revision(host: &Host, name: &str) -> Result<Arc<Revision>, Refusal> {
+pub fn revision(host: &Host, name: &str) -> Result<Arc<Revision>, ApiError> {
     let catalog = host.catalog.lock();
     let Some(listed) = catalog.pipelines.get(name) else {
         let names = Vec::from_iter(catalog.pipelines.keys());
-        return Err(Refusal::new(
+        return Err(ApiError::new(
             StatusCode::NOT_FOUND,
             format!("there is no pipeline `{name}`; these are: {names:?}"),
         ));
     };
     let why = listed.error.as_deref().unwrap_or_default();
     let broken =
-        || Refusal::new(StatusCode::SERVICE_UNAVAILABLE, format!("the pipeline `{name}` has never loaded: {why}"));
+        || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format!("the pipeline `{name}` has never loaded: {why}"));
     listed.active.clone().ok_or_else(broken)
 }
 
 /// The revision's plan with the request's `stop`, `seed` and token limit, which may go by any of
 /// `limit_names`. A plan that does not generate takes none of them.
-pub fn plan(revision: &Revision, fields: &mut Fields, limit_names: &[&str], limits: Limits) -> Result<Plan, Refusal> {
+pub fn plan(
+    revision: &Revision,
+    fields: &mut Fields,
+    limit_names: &[&str],
+    limits: RequestLimits,
+) -> Result<Plan, ApiError> {
     let mut plan = Plan::clone(&revision.resolved.plan);
     plan.prompts.media.max_rows = Some(limits.media_tokens);
     let Some(generation) = plan.generate.as_mut().map(Arc::make_mut) else { return Ok(plan) };
@@ -82,7 +87,7 @@ pub fn plan(revision: &Revision, fields: &mut Fields, limit_names: &[&str], limi
     for name in limit_names {
         match fields.take(name)? {
             Some(asked) if asked > limits.max_tokens => {
-                return Err(Refusal::field(
+                return Err(ApiError::field(
                     name,
                     format!("may be at most {} (`limits.max_tokens`)", limits.max_tokens),
                 ));
@@ -95,23 +100,23 @@ pub fn plan(revision: &Revision, fields: &mut Fields, limit_names: &[&str], limi
     generation.seed = match fields.take::<serde_json::Number>("seed")? {
         Some(seed) => {
             let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-            seed.ok_or_else(|| Refusal::field("seed", "must be a whole number"))?
+            seed.ok_or_else(|| ApiError::field("seed", "must be a whole number"))?
         }
-        None if revision.pipeline.draws_seed() => getrandom::u32().map_err(Refusal::internal)?.into(),
+        None if revision.pipeline.draws_seed() => getrandom::u32().map_err(ApiError::internal)?.into(),
         None => generation.seed,
     };
     add_stops(generation, fields)?;
     Ok(plan)
 }
 
-fn add_stops(generation: &mut Generation, fields: &mut Fields) -> Result<(), Refusal> {
+fn add_stops(generation: &mut Generation, fields: &mut Fields) -> Result<(), ApiError> {
     let stops = match fields.take("stop")? {
         Some(Value::Array(stops)) => stops,
         one => Vec::from_iter(one),
     };
     let texts = stops.iter().map(|stop| stop.as_str().filter(|text| (1..=MAX_STOP_BYTES).contains(&text.len())));
     let texts = texts.collect::<Option<Vec<_>>>().filter(|texts| texts.len() <= MAX_STOPS);
-    let wrong = || Refusal::field("stop", format!("must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"));
+    let wrong = || ApiError::field("stop", format!("must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"));
     generation.stop.extend(texts.ok_or_else(wrong)?.into_iter().map(String::from));
     Ok(())
 }

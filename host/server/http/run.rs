@@ -11,15 +11,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 use zip::write::SimpleFileOptions;
 
-use super::Refusal;
 use super::reply::{self, Reply};
 use super::request::{self, Fields};
 use crate::engine::{Frame, FramePhase, Origin, Outcome, Step};
 use crate::output::{CaptureInfo, npy};
 use crate::plugin::Role;
 use crate::prompt::{Columns, Record};
+use crate::server::ApiError;
 use crate::server::Host;
-use crate::server::job::{Order, Ticket, Update};
+use crate::server::job::{JobHandle, JobRequest, Update};
 use crate::server::revision::Revision;
 
 const NPZ: &str = "application/x-npz";
@@ -28,11 +28,11 @@ pub async fn run(
     State(host): State<Arc<Host>>,
     name: Result<Path<String>, PathRejection>,
     request: Request,
-) -> Result<Response, Refusal> {
-    let Path(name) = name.map_err(Refusal::invalid)?;
+) -> Result<Response, ApiError> {
+    let Path(name) = name.map_err(ApiError::invalid)?;
     let accepted = request.headers().get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
     let wants_npz = prefers_npz(&Vec::from_iter(accepted).join(",").to_ascii_lowercase());
-    reply::answer(host, request, move |fields, ticket, reply| work(&name, wants_npz, fields, ticket, reply)).await
+    reply::answer(host, request, move |fields, handle, reply| work(&name, wants_npz, fields, handle, reply)).await
 }
 
 /// Whether an `Accept` header, in lower case, names `.npz` with a weight that is above 0 and no less than JSON's.
@@ -53,26 +53,32 @@ fn prefers_npz(accept: &str) -> bool {
     npz.is_some_and(|npz| npz > 0.0 && npz >= json.unwrap_or(0.0))
 }
 
-fn work(name: &str, wants_npz: bool, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) -> Result<(), Refusal> {
+fn work(
+    name: &str,
+    wants_npz: bool,
+    mut fields: Fields,
+    handle: &JobHandle,
+    reply: &mut Reply,
+) -> Result<(), ApiError> {
     let revision = request::revision(&reply.host, name)?;
     let rows = fields.require::<Vec<Value>>("prompts")?.into_iter().map(row).collect::<Result<_, _>>()?;
     let streams = fields.take("stream")?.unwrap_or(false);
     if streams && wants_npz {
-        return Err(Refusal::field("stream", "cannot be combined with an `.npz` answer"));
+        return Err(ApiError::field("stream", "cannot be combined with an `.npz` answer"));
     }
-    let plan = request::plan(&revision, &mut fields, &["max_tokens"], ticket.limits)?;
+    let plan = request::plan(&revision, &mut fields, &["max_tokens"], handle.limits)?;
     fields.finish()?;
 
-    let mut head = json!({"revision": revision.id, "job": ticket.id, "seed": plan.generate.as_ref().map(|it| it.seed)});
-    let order = Order { revision: revision.clone(), plan, rows, with_frames: true };
+    let mut head = json!({"revision": revision.id, "job": handle.id, "seed": plan.generate.as_ref().map(|it| it.seed)});
+    let order = JobRequest { revision: revision.clone(), plan, rows, with_frames: true };
     if streams {
         head["captures"] = revision.saved().map(|(_, name, info)| (name, describe(info, Value::Null))).collect();
-        reply.run(ticket, order, |reply, update| stream(&revision, &head, reply, update))?;
+        reply.run(handle, order, |reply, update| stream(&revision, &head, reply, update))?;
         return reply.event(Some("done"), json!({"revision": revision.id}));
     }
 
     let mut whole = Whole { results: Vec::new(), arrays: vec![Default::default(); revision.resolved.captures.len()] };
-    reply.run(ticket, order, |_, update| {
+    reply.run(handle, order, |_, update| {
         if let Update::Finished(outcome, frames) = update {
             whole.add(&revision, *outcome, frames);
         }
@@ -80,16 +86,16 @@ fn work(name: &str, wants_npz: bool, mut fields: Fields, ticket: &Ticket, reply:
     })?;
     let answer = whole.describe(&revision, head, !wants_npz);
     match wants_npz {
-        true => reply.whole(NPZ, whole.npz(&revision, &answer).map_err(Refusal::internal)?),
+        true => reply.whole(NPZ, whole.npz(&revision, &answer).map_err(ApiError::internal)?),
         false => reply.json(&answer),
     }
 }
 
-fn row(value: Value) -> Result<Columns, Refusal> {
+fn row(value: Value) -> Result<Columns, ApiError> {
     match value {
         Value::String(text) => Ok(Record::from_text(0, text).columns),
         Value::Object(columns) => Ok(columns),
-        _ => Err(Refusal::field("prompts", "must be a list of texts, or of rows such as {\"text\": \"...\"}")),
+        _ => Err(ApiError::field("prompts", "must be a list of texts, or of rows such as {\"text\": \"...\"}")),
     }
 }
 
@@ -146,7 +152,7 @@ impl Whole {
 }
 
 /// Each frame is sent once: with its token if it is sure to be kept, and else when its prompt is over.
-fn stream(revision: &Revision, head: &Value, reply: &mut Reply, update: Update) -> Result<(), Refusal> {
+fn stream(revision: &Revision, head: &Value, reply: &mut Reply, update: Update) -> Result<(), ApiError> {
     let is_judged = |capture| {
         revision.pipeline.wiring().uses.iter().any(|it| it.role == Role::Selector && it.captures == [capture])
     };

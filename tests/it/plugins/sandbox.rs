@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tapline::internal::Pipeline;
-use tapline::internal::{Loaded, Run as Runner};
+use tapline::internal::{LoadedModel, Run as Runner};
 
 use super::*;
 
@@ -165,7 +165,7 @@ fn after_a_trap_the_next_job_in_the_process_works() {
         ];
         let pipeline = Pipeline::parse(&work.path("p.yaml"), &pipeline(), &sets).unwrap();
         let loaded = loaded.get_or_insert_with(|| {
-            Loaded::new(pipeline.model(), &(std::sync::Arc::new(|_: tapline::models::Progress| {}) as _)).unwrap()
+            LoadedModel::new(pipeline.model(), &(std::sync::Arc::new(|_: tapline::models::Progress| {}) as _)).unwrap()
         });
         Runner::new(&pipeline, Some(&work.path(items))).unwrap().execute(loaded, |_| {}).is_ok()
     });

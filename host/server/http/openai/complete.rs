@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::{rows, sampling};
 use crate::engine::{Finish, Logprob, Outcome, Step};
 use crate::llama::Model;
-use crate::server::http::Refusal;
+use crate::server::ApiError;
 use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
-use crate::server::job::{Order, Ticket, Update};
+use crate::server::job::{JobHandle, JobRequest, Update};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -54,14 +54,14 @@ struct Completion {
     usage: [u64; 3],
 }
 
-pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) -> Result<(), Refusal> {
+pub fn work(kind: Kind, mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
     let model = revision.loaded.model.clone();
-    let mut plan = request::plan(&revision, &mut fields, &["max_tokens", "max_completion_tokens"], ticket.limits)?;
+    let mut plan = request::plan(&revision, &mut fields, &["max_tokens", "max_completion_tokens"], handle.limits)?;
     rows::adapt(&revision, &mut plan)?;
     let generation = plan.generate.as_mut().map(Arc::make_mut);
-    let generation = generation.ok_or_else(|| Refusal::field("model", "names a pipeline that has no `generate`"))?;
+    let generation = generation.ok_or_else(|| ApiError::field("model", "names a pipeline that has no `generate`"))?;
     generation.sampler = sampling::chain(&model, &generation.sampler, &mut fields)?;
     generation.logprobs = logprobs(kind, &mut fields)?;
     let with_logprobs = generation.logprobs.is_some();
@@ -69,16 +69,16 @@ pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) 
     let prompts = if kind == Kind::Chat {
         rows::conversation(&mut fields)?
     } else {
-        rows::prompts(&mut fields, "prompt", ticket.limits)?
+        rows::prompts(&mut fields, "prompt", handle.limits)?
     };
     let n = fields.take::<std::num::NonZeroUsize>("n")?.map_or(1, usize::from);
-    ticket.limits.check_prompts(prompts.len().saturating_mul(n))?;
-    ticket.limits.check_copies(&prompts, n)?;
+    handle.limits.check_prompts(prompts.len().saturating_mul(n))?;
+    handle.limits.check_copies(&prompts, n)?;
     let rows: Vec<_> = prompts.into_iter().flat_map(|row| std::iter::repeat_n(row, n)).collect();
     let streams = fields.take("stream")?.unwrap_or(false);
     let StreamOptions { include_usage, include_obfuscation } = fields.take("stream_options")?.unwrap_or_default();
     if include_obfuscation == Some(true) {
-        return Err(Refusal::field("stream_options", "cannot have `include_obfuscation`"));
+        return Err(ApiError::field("stream_options", "cannot have `include_obfuscation`"));
     }
     let with_usage = streams && include_usage == Some(true);
     refuse_the_rest(fields, n)?;
@@ -88,7 +88,7 @@ pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) 
         (Kind::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
         (Kind::Text, _) => ("cmpl", "text_completion"),
     };
-    let (id, created) = (format!("{prefix}-{}", ticket.id), jiff::Timestamp::now().as_second());
+    let (id, created) = (format!("{prefix}-{}", handle.id), jiff::Timestamp::now().as_second());
     let mut head =
         json!({"id": id, "object": object, "created": created, "model": name, "system_fingerprint": revision.id});
     if with_usage {
@@ -96,7 +96,7 @@ pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) 
     }
     let choices = vec![Choice::default(); rows.len()];
     let mut completion = Completion { kind, model, head, streams, with_logprobs, n, choices, usage: [0; 3] };
-    reply.run(ticket, Order { revision, plan, rows, with_frames: false }, |reply, update| {
+    reply.run(handle, JobRequest { revision, plan, rows, with_frames: false }, |reply, update| {
         completion.update(reply, update)
     })?;
 
@@ -110,22 +110,22 @@ pub fn work(kind: Kind, mut fields: Fields, ticket: &Ticket, reply: &mut Reply) 
     reply.event(None, "[DONE]")
 }
 
-fn logprobs(kind: Kind, fields: &mut Fields) -> Result<Option<usize>, Refusal> {
+fn logprobs(kind: Kind, fields: &mut Fields) -> Result<Option<usize>, ApiError> {
     let name = if kind == Kind::Chat { "top_logprobs" } else { "logprobs" };
     let top = fields.take(name)?;
     if top > Some(MAX_TOP_LOGPROBS) {
-        return Err(Refusal::field(name, format!("may be at most {MAX_TOP_LOGPROBS}")));
+        return Err(ApiError::field(name, format!("may be at most {MAX_TOP_LOGPROBS}")));
     }
     match kind {
         Kind::Chat if fields.take("logprobs")? == Some(true) => Ok(top.or(Some(0))),
-        Kind::Chat if top > Some(0) => Err(Refusal::field(name, "needs `logprobs: true`")),
+        Kind::Chat if top > Some(0) => Err(ApiError::field(name, "needs `logprobs: true`")),
         Kind::Chat => Ok(None),
         Kind::Text => Ok(top),
     }
 }
 
 /// Clients send some fields with values that ask for nothing.
-fn refuse_the_rest(mut fields: Fields, n: usize) -> Result<(), Refusal> {
+fn refuse_the_rest(mut fields: Fields, n: usize) -> Result<(), ApiError> {
     fields.expect("echo", &[json!(false)])?;
     fields.expect("store", &[json!(false)])?;
     fields.expect("suffix", &[json!("")])?;
@@ -139,7 +139,7 @@ fn refuse_the_rest(mut fields: Fields, n: usize) -> Result<(), Refusal> {
 }
 
 impl Completion {
-    fn update(&mut self, reply: &mut Reply, update: Update) -> Result<(), Refusal> {
+    fn update(&mut self, reply: &mut Reply, update: Update) -> Result<(), ApiError> {
         let index = match update {
             Update::Accepted if self.streams && self.kind == Kind::Chat => {
                 let opening = |index| json!({"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": null, "finish_reason": null});

@@ -5,34 +5,34 @@ use serde_json::json;
 
 use super::rows;
 use crate::engine::Dtype;
-use crate::server::http::Refusal;
+use crate::server::ApiError;
 use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
-use crate::server::job::{Order, Ticket, Update};
+use crate::server::job::{JobHandle, JobRequest, Update};
 
-pub fn work(mut fields: Fields, ticket: &Ticket, reply: &mut Reply) -> Result<(), Refusal> {
+pub fn work(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
     let [(_, _, capture)] = Vec::from_iter(revision.saved())[..] else {
-        return Err(Refusal::field("model", "must name a pipeline that saves exactly one capture"));
+        return Err(ApiError::field("model", "must name a pipeline that saves exactly one capture"));
     };
     fields.expect("dimensions", &[json!(capture.shape[1] * capture.shape[2])])?;
     let is_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
-        Some(_) => return Err(Refusal::field("encoding_format", "must be `float` or `base64`")),
+        Some(_) => return Err(ApiError::field("encoding_format", "must be `float` or `base64`")),
     };
-    let rows = rows::prompts(&mut fields, "input", ticket.limits)?;
-    let mut plan = request::plan(&revision, &mut fields, &[], ticket.limits)?;
+    let rows = rows::prompts(&mut fields, "input", handle.limits)?;
+    let mut plan = request::plan(&revision, &mut fields, &[], handle.limits)?;
     rows::adapt(&revision, &mut plan)?;
     fields.finish()?;
 
     let (mut data, mut tokens) = (Vec::new(), 0);
-    reply.run(ticket, Order { revision: revision.clone(), plan, rows, with_frames: true }, |_, update| {
+    reply.run(handle, JobRequest { revision: revision.clone(), plan, rows, with_frames: true }, |_, update| {
         let Update::Finished(outcome, frames) = update else { return Ok(()) };
         let [frame] = &frames[..] else {
             let found = format!("gives {} frames for input {}", frames.len(), outcome.prompt);
-            return Err(Refusal::field(
+            return Err(ApiError::field(
                 "model",
                 format!("names a pipeline that {found}; an embedding is one, so set `pool`"),
             ));

@@ -14,14 +14,15 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use self::complete::Kind;
-use super::{Refusal, reply, request};
+use super::{reply, request};
+use crate::server::ApiError;
 use crate::server::Host;
 use crate::server::revision::Revision;
 
 pub fn routes() -> Router<Arc<Host>> {
     let complete = |kind: Kind| {
         post(async move |State(host), request: Request| {
-            reply::answer(host, request, move |fields, ticket, reply| complete::work(kind, fields, ticket, reply)).await
+            reply::answer(host, request, move |fields, handle, reply| complete::work(kind, fields, handle, reply)).await
         })
     };
     Router::new()
@@ -44,8 +45,8 @@ async fn models(State(host): State<Arc<Host>>) -> Json<Value> {
 async fn model(
     State(host): State<Arc<Host>>,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, Refusal> {
-    let Path(name) = name.map_err(Refusal::invalid)?;
+) -> Result<Json<Value>, ApiError> {
+    let Path(name) = name.map_err(ApiError::invalid)?;
     Ok(Json(describe(&name, &*request::revision(&host, &name)?)))
 }
 

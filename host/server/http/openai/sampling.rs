@@ -7,15 +7,15 @@ use std::ops::RangeInclusive;
 use serde_json::{Value, json};
 
 use crate::llama::{self, Chain, Grammar, Model, Stage};
-use crate::server::http::Refusal;
+use crate::server::ApiError;
 use crate::server::http::request::Fields;
 
 /// A field replaces the pipeline's stage of its kind, or adds one. Grammars and biases only add.
-pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, Refusal> {
+pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, ApiError> {
     let mut stages: Vec<_> = base.stages().into_iter().map(|stage| (stage, None)).collect();
     let mut number = |name: &'static str, range: RangeInclusive<f32>| match fields.take::<f32>(name)? {
         Some(value) if !range.contains(&value) => {
-            Err(Refusal::field(name, format!("must be from {} to {}", range.start(), range.end())))
+            Err(ApiError::field(name, format!("must be from {} to {}", range.start(), range.end())))
         }
         value => Ok(value),
     };
@@ -57,7 +57,7 @@ pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, 
     }
     if let Some(biases) = fields.take::<BTreeMap<String, f32>>("logit_bias")? {
         let biases = biases.into_iter().map(|(token, bias)| Some((token.parse().ok()?, bias))).collect::<Option<_>>();
-        let biases = biases.ok_or_else(|| Refusal::field("logit_bias", "must have token ids as its keys"))?;
+        let biases = biases.ok_or_else(|| ApiError::field("logit_bias", "must have token ids as its keys"))?;
         stages.insert(0, (Stage::LogitBias(biases), Some("logit_bias")));
     }
     if let Some(grammar) = fields.take("response_format")?.map(|format| grammar(&format)).transpose()?.flatten() {
@@ -67,14 +67,14 @@ pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, 
     let (stages, names): (Vec<_>, Vec<_>) = stages.into_iter().unzip();
     Chain::new(model, &stages).map_err(|error| match &error {
         llama::Error::Stage { index, problem } if let Some(name) = names[*index] => {
-            Refusal::field(name, format!("is wrong: {problem}"))
+            ApiError::field(name, format!("is wrong: {problem}"))
         }
-        _ => Refusal::invalid(error),
+        _ => ApiError::invalid(error),
     })
 }
 
-fn grammar(format: &Value) -> Result<Option<Grammar>, Refusal> {
-    let wrong = |problem: String| Refusal::field("response_format", problem);
+fn grammar(format: &Value) -> Result<Option<Grammar>, ApiError> {
+    let wrong = |problem: String| ApiError::field("response_format", problem);
     let schema = match (format["type"].as_str(), &format["json_schema"]["schema"]) {
         (Some("text"), _) => return Ok(None),
         (Some("json_object"), _) => &json!({"type": "object"}),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Error;
-use crate::engine::{Job, JobError, OnError, Parts, Plan};
+use crate::engine::{Hooks, Job, JobError, OnError, Plan};
 use crate::llama::Model;
 use crate::output::CaptureInfo;
 use crate::pipeline::{Resolved, Survey};
@@ -36,7 +36,7 @@ impl Forecast {
         model: &Model,
         survey: &Survey,
         rows: &[Record],
-        parts: Parts,
+        parts: Hooks,
     ) -> Result<Self, Error> {
         let (plan, context) =
             (Plan { on_error: OnError::Fail, ..Plan::clone(&resolved.plan) }, resolved.session.context(model));

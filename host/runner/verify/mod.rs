@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use self::compare::Comparison;
-use super::{Error, Loaded};
-use crate::engine::{Collector, Dtype, Engine, EngineOptions, Fault, Frame, Job, OnError, Outcome, Parts, Plan, Sink};
+use super::{Error, LoadedModel};
+use crate::engine::{Collector, Dtype, Engine, EngineOptions, Fault, Frame, Hooks, Job, OnError, Outcome, Plan, Sink};
 use crate::llama::{CacheType, Kernels, Model, Precision};
 use crate::output::Verified;
 use crate::pipeline::{Pipeline, Resolved};
@@ -109,14 +109,14 @@ pub fn check_sites(pipeline: &Pipeline, resolved: &Resolved, model: &Model) -> R
 }
 
 /// `parts` are fresh instances of the run's selectors and stop conditions.
-pub fn verify(resolved: &Resolved, loaded: &Loaded, parts: Parts, found: Vec<Seen>) -> Result<Verified, Error> {
+pub fn verify(resolved: &Resolved, loaded: &LoadedModel, parts: Hooks, found: Vec<Seen>) -> Result<Verified, Error> {
     let mut engine = Engine::new(&loaded.model, reference_session(resolved))?;
     let mut plan = Plan { on_error: OnError::Skip, dtype: Dtype::F32, ..Plan::clone(&resolved.plan) };
     plan.generate.iter_mut().for_each(|generation| Arc::make_mut(generation).logprobs = Some(RIVALS));
     let plugin_captures = parts.selectors.iter().map(|(capture, _)| *capture).collect();
     let (collector, again) = Collector::new();
     let mut job =
-        Job::new(plan.into(), &loaded.model, engine.context(), Parts { sinks: vec![Box::new(collector)], ..parts });
+        Job::new(plan.into(), &loaded.model, engine.context(), Hooks { sinks: vec![Box::new(collector)], ..parts });
     job.run(&mut engine, found.iter().map(|seen| seen.record.clone()))?;
     job.close()?;
 

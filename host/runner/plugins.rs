@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde_json::{Value as Json, json};
 
 use super::Error;
-use crate::engine::{Parts, Selector, Sink, Tokens};
+use crate::engine::{Hooks, Selector, Sink, Tokens};
 use crate::output::{self, CaptureInfo, Manifest, ModelInfo, PluginInfo};
 use crate::pipeline::{Pipeline, Resolved, Use, Wiring};
 use crate::plugin::{self, CaptureView, Cause, Declaration, ModelView, Plugin, Role, Scene};
@@ -16,7 +16,7 @@ pub struct Plugins {
 }
 
 pub struct Opened {
-    pub parts: Parts,
+    pub parts: Hooks,
     /// For each capture, whether it takes generated tokens, now that the selectors have said.
     pub has_generated: Vec<bool>,
 }
@@ -46,7 +46,7 @@ impl Plugins {
         let is_pooled =
             |index: usize| !matches!(resolved.plan.captures[index].tokens, Tokens::Selected { pool: None, .. });
         let mut scene = scene(model, &resolved.captures);
-        let mut parts = Parts::default();
+        let mut parts = Hooks::default();
         let mut open = |Use { plugin, role, captures, steering }: &Use| {
             let plugin = &self.loaded[*plugin];
             match role {
@@ -81,7 +81,7 @@ impl Plugins {
     }
 
     /// Opens them all and drops them, which finds one that refuses its configuration.
-    pub fn rehearse(&self, pipeline: &Pipeline, resolved: &Resolved, model: &ModelInfo) -> Result<(), Error> {
+    pub fn dry_run(&self, pipeline: &Pipeline, resolved: &Resolved, model: &ModelInfo) -> Result<(), Error> {
         let scratch =
             tempfile::tempdir().map_err(|cause| output::Error::Write { path: std::env::temp_dir(), cause })?;
         self.open(pipeline, resolved, model, Some(scratch.path())).map(drop)

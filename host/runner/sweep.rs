@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Error, Loaded, Report, Run, Shelf};
+use super::{Error, LoadedModel, ModelCache, Report, Run};
 use crate::models::OnProgress;
 use crate::output::{RunFolder, SweepSummary};
 use crate::pipeline::{ModelChoice, Pipeline};
@@ -16,7 +16,7 @@ pub struct Sweep<'a> {
     /// Keep the points that the folder has, and carry on the one that it has begun.
     pub resumes: bool,
     /// Where models come from.
-    pub shelf: &'a Shelf,
+    pub shelf: &'a ModelCache,
     /// Told of downloads and imports.
     pub progress: &'a OnProgress,
 }
@@ -27,7 +27,7 @@ impl Sweep<'_> {
     /// If a point fails, those before it stay in `DIR.partial`.
     pub fn execute(
         &self,
-        mut execute: impl FnMut(&str, Run, &Loaded) -> Result<Report, Error>,
+        mut execute: impl FnMut(&str, Run, &LoadedModel) -> Result<Report, Error>,
     ) -> Result<(PathBuf, SweepSummary), Error> {
         let dir = self.out.map(Path::to_owned).or_else(|| self.pipeline.output_dir());
         match &dir {
@@ -86,8 +86,8 @@ impl Sweep<'_> {
     fn model<'h>(
         &self,
         choice: &ModelChoice,
-        held: &'h mut Option<(ModelChoice, Loaded)>,
-    ) -> Result<&'h Loaded, Error> {
+        held: &'h mut Option<(ModelChoice, LoadedModel)>,
+    ) -> Result<&'h LoadedModel, Error> {
         // The old one goes first, so that the two never take memory together.
         let kept = match held.take().filter(|(old, _)| old == choice) {
             Some(kept) => kept,
@@ -116,7 +116,7 @@ fn adopt(summary: &mut SweepSummary, earlier: SweepSummary, path: &Path, is_whol
 }
 
 /// Finds the mistakes of later points, as far as they show without loading another model.
-pub(super) fn check_points(pipeline: &Pipeline, loaded: &Loaded) -> Result<(), Error> {
+pub(super) fn check_points(pipeline: &Pipeline, loaded: &LoadedModel) -> Result<(), Error> {
     let mut keys = pipeline.sweep_values().into_iter().take(1).flat_map(|values| values.into_keys());
     let has_own_files = keys.any(|key| key.starts_with("prompts") || key.starts_with("plugins"));
     for point in pipeline.points(0) {

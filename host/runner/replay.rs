@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Error, made_up, plugins};
+use super::{Error, plugins, synthetic};
 use crate::engine::{Fault, Frame, Generated, JobError, Outcome, Selector, Sieve, Sink, StopCondition, Verdict};
 use crate::output::{self, Reader};
 use crate::plugin::{Plugin, Role, Scene};
@@ -52,8 +52,8 @@ impl Recording {
     }
 
     /// A few prompts with answers, and a capture `resid` that has made-up values for each token.
-    pub fn made_up() -> Self {
-        made_up::recording()
+    pub fn synthetic() -> Self {
+        synthetic::recording()
     }
 
     /// Plays it to each role that the plugin has, and tells `report` of each prompt.

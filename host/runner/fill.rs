@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering;
 
-use super::keeper::Keeper;
+use super::checkpointer::Checkpointer;
 use super::plugins::Opened;
 use super::verify::{self, Sample};
-use super::{Error, Loaded, NO_WINDOW, Progress, Run};
-use crate::engine::{Engine, Job, JobError, Parts};
+use super::{Error, LoadedModel, NO_WINDOW, Progress, Run};
+use crate::engine::{Engine, Hooks, Job, JobError};
 use crate::output::{self, Manifest, RunFolder};
 use crate::pipeline::Resolved;
 use crate::prompt::{Prompts, Record};
@@ -16,35 +16,41 @@ impl Run<'_> {
     pub(super) fn fill(
         &self,
         folder: &RunFolder,
-        keeper: &mut Keeper,
+        checkpointer: &mut Checkpointer,
         resolved: &Resolved,
-        loaded: &Loaded,
+        loaded: &LoadedModel,
         total: u64,
         mut watch: impl FnMut(Progress),
     ) -> Result<(Manifest, Option<Error>), Error> {
         let mut engine = Engine::drafting(&loaded.model, resolved.session.clone(), resolved.draft.clone())?;
         // Under the cap that the run began with, every window gets the sizes that it has in an unbroken run.
-        keeper.start.manifest.session.iter().flat_map(|it| it.memory).for_each(|cap| engine.prefer_cap(cap.0));
-        let shard = keeper.start.manifest.shard.clone();
+        checkpointer.start.manifest.session.iter().flat_map(|it| it.memory).for_each(|cap| engine.prefer_cap(cap.0));
+        let shard = checkpointer.start.manifest.shard.clone();
         let Opened { mut parts, has_generated } =
             self.plugins.open(self.pipeline, resolved, &loaded.info, shard.is_none().then(|| folder.path()))?;
-        keeper.start.manifest.captures.values_mut().zip(has_generated).for_each(|(info, has)| info.has_generated = has);
-        keeper.replay(self.pipeline, &mut parts.sinks)?;
-        let (done, window_end) = (keeper.start.manifest.counts.prompts, keeper.start.window_end);
+        checkpointer
+            .start
+            .manifest
+            .captures
+            .values_mut()
+            .zip(has_generated)
+            .for_each(|(info, has)| info.has_generated = has);
+        checkpointer.replay(self.pipeline, &mut parts.sinks)?;
+        let (done, window_end) = (checkpointer.start.manifest.counts.prompts, checkpointer.start.window_end);
         let (sample, sampled) = Sample::new(&resolved.plan, self.verify, total.saturating_sub(done));
         // The writer is last, so that it stores what the plugins attach.
-        parts.sinks.extend([Box::new(sample), keeper.writer()]);
+        parts.sinks.extend([Box::new(sample), checkpointer.writer()]);
         // Beside the output, because the system's temporary folder is often small or in memory.
         let spill = tempfile::tempfile_in(folder.path())
             .map_err(|cause| output::Error::Write { path: folder.path().to_owned(), cause })?;
-        let parts = Parts { spill: Some(Box::new(spill)), keep_steps: true, ..parts };
+        let parts = Hooks { spill: Some(Box::new(spill)), keep_steps: true, ..parts };
         let mut job = Job::new(resolved.plan.clone(), &loaded.model, engine.context(), parts);
-        keeper.restore(&mut job)?;
+        checkpointer.restore(&mut job)?;
 
         let mut prompts = self.prompts(resolved, loaded);
         let mut after_step = |job: &mut Job, engine: &Engine| {
             watch(Progress { done: job.finished(), total, steps: &job.take_steps() });
-            keeper.after_step(job, engine)?;
+            checkpointer.after_step(job, engine)?;
             if self.interrupt.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
         };
         let ours = shard.as_ref().map_or(0..u64::MAX, |info| info.prompts.clone());
@@ -63,25 +69,25 @@ impl Run<'_> {
             matches!(error, Error::Interrupted | Error::Job(JobError::Prompt { .. } | JobError::Engine(_)))
         };
         if ran.as_ref().is_err_and(is_orderly)
-            && let Err(error) = keeper.save(&mut job, &engine)
+            && let Err(error) = checkpointer.save(&mut job, &engine)
         {
             tracing::warn!("cannot make a last checkpoint: {error}");
         }
         let mut failure = ran.and(job.close().map_err(Error::from)).err();
 
         // Files that could not be closed are not what a manifest would say.
-        if let Err(error) = keeper.settle() {
+        if let Err(error) = checkpointer.settle() {
             return Err(failure.unwrap_or(error));
         }
 
-        let mut manifest = keeper.manifest(&job, &engine);
+        let mut manifest = checkpointer.manifest(&job, &engine);
         manifest.counts.dropped_tokens = prompts.dropped();
         if manifest.counts.prompts == 0 && shard.is_none() && failure.is_none() {
             failure = Some(self.pipeline.problem(&["prompts", "window"], NO_WINDOW).into());
         }
         let sampled = Vec::from_iter(sampled.try_iter());
         let succeeded = |manifest: &Manifest| manifest.counts.prompts.saturating_sub(manifest.counts.failed);
-        if self.verify > 0 && succeeded(&manifest) > succeeded(&keeper.start.manifest) && failure.is_none() {
+        if self.verify > 0 && succeeded(&manifest) > succeeded(&checkpointer.start.manifest) && failure.is_none() {
             engine.clear();
             let parts = self.plugins.open(self.pipeline, resolved, &loaded.info, None).map(|opened| opened.parts);
             match parts.and_then(|parts| verify::verify(resolved, loaded, parts, sampled)) {
@@ -97,7 +103,7 @@ impl Run<'_> {
     pub(super) fn prompts(
         &self,
         resolved: &Resolved,
-        loaded: &Loaded,
+        loaded: &LoadedModel,
     ) -> Prompts<impl Iterator<Item = Result<Record, Error>>> {
         resolved.plan.prompts.prompts(&loaded.model, self.input.records_of(&self.survey).map(|row| Ok(row?)))
     }

@@ -10,7 +10,7 @@ use crate::engine::{Engine, Job, JobError, Sink, Totals};
 use crate::output::{CaptureInfo, Checkpoint, Journal, Manifest, Reader, RunFolder, Writer};
 use crate::pipeline::Pipeline;
 
-pub struct Keeper<'a> {
+pub struct Checkpointer<'a> {
     folder: &'a RunFolder,
     /// Where this process took over.
     pub start: Checkpoint,
@@ -39,7 +39,7 @@ pub fn stored(pipeline: &Pipeline, manifest: &Manifest) -> IndexMap<String, Capt
     captures
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> Checkpointer<'a> {
     /// Takes the folder back to `start`.
     pub fn new(folder: &'a RunFolder, pipeline: &Pipeline, start: Checkpoint) -> Result<Self, Error> {
         // First of all, so that even the earliest kill leaves the seed and the settings on record.

@@ -1,17 +1,17 @@
 //! Wires a pipeline to its model, the engine, its plugins and a run folder, live or replayed.
 
 mod check;
+mod checkpointer;
 mod error;
 mod fill;
 mod forecast;
-mod keeper;
-mod loaded;
-mod made_up;
 mod merge;
+mod model_cache;
 mod plugins;
 mod replay;
 mod shard;
 mod sweep;
+mod synthetic;
 mod verify;
 mod watch;
 
@@ -19,18 +19,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub use check::{Outlook, check};
+pub use check::{Estimate, check};
 pub use error::Error;
 pub use forecast::Forecast;
-pub use loaded::{Loaded, Shelf};
 pub use merge::merge;
+pub use model_cache::{LoadedModel, ModelCache};
 pub(crate) use plugins::Plugins;
 pub use replay::Recording;
 pub use sweep::Sweep;
 pub use watch::Watcher;
 
-use self::keeper::Keeper;
-use crate::engine::{Parts, Step};
+use self::checkpointer::Checkpointer;
+use crate::engine::{Hooks, Step};
 use crate::output::{self, Checkpoint, Inputs, Manifest, RunFolder, Shard, ShardInfo, SweepSummary, Timings, Versions};
 use crate::pipeline::{Input, Pipeline, Resolved, Survey};
 
@@ -125,7 +125,7 @@ impl<'a> Run<'a> {
     /// Runs every prompt, and calls `watch` after each step.
     ///
     /// If the run fails, the prompts that were written stay in `DIR.partial`, with a manifest.
-    pub fn execute(self, loaded: &Loaded, watch: impl FnMut(Progress)) -> Result<Report, Error> {
+    pub fn execute(self, loaded: &LoadedModel, watch: impl FnMut(Progress)) -> Result<Report, Error> {
         if self.pipeline.is_sweep() {
             return Err(self.pipeline.problem(&["sweep"], "a sweep is run by `run::Sweep`").into());
         }
@@ -136,7 +136,7 @@ impl<'a> Run<'a> {
         }
         // Encoding media only to count its rows would take too long.
         let rows = if resolved.plan.prompts.media.projector.is_some() { &[] } else { &self.survey.sample[..] };
-        let mut forecast = Forecast::new(&resolved, &loaded.model, &self.survey, rows, Parts::default())?;
+        let mut forecast = Forecast::new(&resolved, &loaded.model, &self.survey, rows, Hooks::default())?;
         let shard = self.shard.map(|shard| self.divide(shard, &mut resolved, loaded)).transpose()?;
         shard.iter().for_each(|info| forecast.narrow(info.prompts.end - info.prompts.start));
         let folder = match claim(self.pipeline, self.dir.as_deref(), self.resumes)? {
@@ -164,12 +164,12 @@ impl<'a> Run<'a> {
 
         let mut finished = start.manifest.counts.prompts - start.manifest.counts.failed;
         let mut resumed = finished;
-        let room = forecast.check_room(folder.target(), keeper::stored(self.pipeline, &start.manifest).values());
+        let room = forecast.check_room(folder.target(), checkpointer::stored(self.pipeline, &start.manifest).values());
         let ran = room.and_then(|()| {
-            let mut keeper = Keeper::new(&folder, self.pipeline, start)?;
-            let ran = self.fill(&folder, &mut keeper, &resolved, loaded, forecast.prompts, watch);
-            (is_worth_keeping, finished) = (is_worth_keeping || keeper.has_progress, keeper.kept);
-            resumed = keeper.kept + keeper.journalled;
+            let mut checkpointer = Checkpointer::new(&folder, self.pipeline, start)?;
+            let ran = self.fill(&folder, &mut checkpointer, &resolved, loaded, forecast.prompts, watch);
+            (is_worth_keeping, finished) = (is_worth_keeping || checkpointer.has_progress, checkpointer.kept);
+            resumed = checkpointer.kept + checkpointer.journalled;
             let (manifest, failure) = ran?;
             let written = folder.write_manifest(&manifest).map_err(Error::from);
             if written.is_ok() {
@@ -199,7 +199,13 @@ impl<'a> Run<'a> {
     }
 
     /// Takes an earlier run's seed if ours was drawn, and fails unless the two are then the same run.
-    fn adopt(&self, dir: &Path, earlier: &Manifest, resolved: &mut Resolved, loaded: &Loaded) -> Result<(), Error> {
+    fn adopt(
+        &self,
+        dir: &Path,
+        earlier: &Manifest,
+        resolved: &mut Resolved,
+        loaded: &LoadedModel,
+    ) -> Result<(), Error> {
         if let Some(seed) = earlier.pipeline["generate"]["seed"].as_u64().filter(|_| self.pipeline.draws_seed()) {
             resolved.reseed(seed);
         }
@@ -211,7 +217,7 @@ impl<'a> Run<'a> {
     }
 
     /// The manifest before any prompt has run.
-    fn manifest(&self, resolved: &Resolved, loaded: &Loaded, shard: Option<ShardInfo>) -> Manifest {
+    fn manifest(&self, resolved: &Resolved, loaded: &LoadedModel, shard: Option<ShardInfo>) -> Manifest {
         Manifest {
             shard,
             format: Manifest::FORMAT,

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::{Error, Forecast, Loaded, Run, Shelf};
-use crate::engine::{Engine, Estimate, WINDOW_PROMPTS};
+use super::{Error, Forecast, LoadedModel, ModelCache, Run};
+use crate::engine::{Engine, SessionEstimate, WINDOW_PROMPTS};
 use crate::models::OnProgress;
 use crate::output::{self, RunFolder};
 use crate::pipeline::{Pipeline, Problem, Resolved, Survey};
@@ -22,14 +22,14 @@ pub struct Checked {
     /// What it may say, but surely does not mean.
     pub warnings: Vec<Problem>,
     /// What it would do, if it has no problems.
-    pub outlook: Option<Outlook>,
+    pub outlook: Option<Estimate>,
 }
 
 /// What a sound pipeline would do.
 #[derive(Debug)]
-pub struct Outlook {
+pub struct Estimate {
     /// Its model.
-    pub loaded: Loaded,
+    pub loaded: LoadedModel,
     /// Its plan.
     pub resolved: Resolved,
     /// Its prompts and frames, from a sample of its rows.
@@ -39,12 +39,12 @@ pub struct Outlook {
     /// The points of its sweep, of which all else describes the first. 0 without one.
     pub points: usize,
     /// Its shortcuts and its session. None if no prompt of the sample fits the memory.
-    pub estimate: Option<Estimate>,
+    pub estimate: Option<SessionEstimate>,
 }
 
 /// Loads a pipeline, its rows, its plugins and its model, and makes some of its prompts. Decodes nothing.
 pub fn check(path: &Path, overrides: &[String], progress: &OnProgress) -> Checked {
-    let (shelf, mut kept, mut checked) = (Shelf::mapping(), None, Checked::default());
+    let (shelf, mut kept, mut checked) = (ModelCache::mapping(), None, Checked::default());
     let reviewed = Pipeline::review(path, overrides, |pipeline, has_model| {
         let placed = |keys: &'static [&str]| move |error| place(pipeline, keys, error);
         let plugins = super::Plugins::load(pipeline).map_err(placed(&["plugins"]))?;
@@ -53,7 +53,7 @@ pub fn check(path: &Path, overrides: &[String], progress: &OnProgress) -> Checke
             let model = kept.insert(shelf.get(pipeline.model(), progress).map_err(placed(&["model", "source"]))?);
             let resolved = pipeline.resolve(&model.model, &model.companions)?;
             super::sweep::check_points(pipeline, model).map_err(placed(&["sweep"]))?;
-            plugins.rehearse(pipeline, &resolved, &model.info).map_err(placed(&["plugins"]))?;
+            plugins.dry_run(pipeline, &resolved, &model.info).map_err(placed(&["plugins"]))?;
             loaded = Some((model.clone(), resolved));
         }
         Ok(loaded)
@@ -67,7 +67,7 @@ pub fn check(path: &Path, overrides: &[String], progress: &OnProgress) -> Checke
             Some(Err(error)) => checked.problems.push(pipeline.problem(&["output", "dir"], error)),
             _ => {}
         }
-        if let Err(error) = rehearse(&pipeline, loaded, reviewed.has_its_prompts, &mut checked) {
+        if let Err(error) = dry_run(&pipeline, loaded, reviewed.has_its_prompts, &mut checked) {
             checked.problems.push(place(&pipeline, &["prompts"], error));
         }
     }
@@ -90,9 +90,9 @@ fn place(pipeline: &Pipeline, keys: &[&str], error: Error) -> Problem {
     }
 }
 
-fn rehearse(
+fn dry_run(
     pipeline: &Pipeline,
-    loaded: Option<(Loaded, Resolved)>,
+    loaded: Option<(LoadedModel, Resolved)>,
     has_its_prompts: bool,
     checked: &mut Checked,
 ) -> Result<(), Error> {
@@ -137,8 +137,8 @@ fn rehearse(
     }
     checked.warnings.extend(pipeline.mismatches(&resolved, &loaded.info));
     let dir = pipeline.output_dir().unwrap_or("runs".into());
-    if let Err(error) =
-        forecast.check_room(&dir, super::keeper::stored(pipeline, &run.manifest(&resolved, &loaded, None)).values())
+    if let Err(error) = forecast
+        .check_room(&dir, super::checkpointer::stored(pipeline, &run.manifest(&resolved, &loaded, None)).values())
     {
         checked.warnings.push(pipeline.problem(&["capture"], error));
     }
@@ -153,6 +153,6 @@ fn rehearse(
     let window = Vec::from_iter(lengths.into_iter().cycle().take((forecast.prompts as usize).clamp(1, WINDOW_PROMPTS)));
     let estimate = engine.estimate(&resolved.plan, &window)?;
     checked.outlook =
-        Some(Outlook { loaded, resolved, forecast, first, points: pipeline.sweep_values().len(), estimate });
+        Some(Estimate { loaded, resolved, forecast, first, points: pipeline.sweep_values().len(), estimate });
     Ok(())
 }

@@ -18,7 +18,7 @@ type Claim = Arc<dyn Any + Send + Sync>;
 
 /// A model in memory. Any number of runs can use it.
 #[derive(Debug, Clone)]
-pub struct Loaded {
+pub struct LoadedModel {
     /// The model.
     pub model: Model,
     /// Its projector, and the model that drafts for it.
@@ -30,16 +30,16 @@ pub struct Loaded {
     _claims: Vec<Claim>,
 }
 
-impl Loaded {
+impl LoadedModel {
     /// Finds, loads and hashes a model and its companions.
     pub fn new(choice: &ModelChoice, progress: &OnProgress) -> Result<Self, Error> {
-        Shelf::mapping().get(choice, progress)
+        ModelCache::mapping().get(choice, progress)
     }
 }
 
-/// Shares weights within a long-running process. They stay loaded while any [`Loaded`] of them lives.
+/// Shares weights within a long-running process. They stay loaded while any [`LoadedModel`] of them lives.
 #[derive(Default)]
-pub struct Shelf {
+pub struct ModelCache {
     /// By content, so that two names for one file share it, and a replaced file is a new model.
     models: Slots<(String, ModelOptions), Model>,
     projectors: Slots<(String, String, ModelOptions, ProjectorOptions), Projector>,
@@ -48,14 +48,14 @@ pub struct Shelf {
     may_map: bool,
 }
 
-impl Shelf {
+impl ModelCache {
     /// One for a short while, which maps files instead of reading them.
     pub fn mapping() -> Self {
         Self { may_map: true, ..Self::default() }
     }
 
     /// A model and its companions, each loaded unless it is in memory already.
-    pub fn get(&self, choice: &ModelChoice, progress: &OnProgress) -> Result<Loaded, Error> {
+    pub fn get(&self, choice: &ModelChoice, progress: &OnProgress) -> Result<LoadedModel, Error> {
         let (clock, mut claims, mut companions) = (Instant::now(), Vec::new(), Companions::default());
         let (model, located, sha256, lora) = self.model(choice, progress, &mut claims)?;
         model.graph()?;
@@ -79,7 +79,7 @@ impl Shelf {
             (companions.helper, info.draft) =
                 (Some(helper), Some(FileInfo { source: choice.source.to_string(), sha256 }));
         }
-        Ok(Loaded { model, companions, info, seconds: clock.elapsed().as_secs_f64(), _claims: claims })
+        Ok(LoadedModel { model, companions, info, seconds: clock.elapsed().as_secs_f64(), _claims: claims })
     }
 
     /// How many times a model's weights have been loaded.

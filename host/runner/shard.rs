@@ -1,12 +1,17 @@
 //! What a run does differently as a shard.
 
-use super::{Error, Loaded, NO_WINDOW, Run};
+use super::{Error, LoadedModel, NO_WINDOW, Run};
 use crate::output::{Shard, ShardInfo};
 use crate::pipeline::Resolved;
 
 impl Run<'_> {
     /// Finds the shard's prompts, and has it store all that the sinks will be shown when the shards are merged.
-    pub(super) fn divide(&self, shard: Shard, resolved: &mut Resolved, loaded: &Loaded) -> Result<ShardInfo, Error> {
+    pub(super) fn divide(
+        &self,
+        shard: Shard,
+        resolved: &mut Resolved,
+        loaded: &LoadedModel,
+    ) -> Result<ShardInfo, Error> {
         if self.pipeline.draws_seed() {
             if resolved.plan.generate.as_ref().is_some_and(|generation| generation.sampler.is_random()) {
                 let problem = self
@@ -17,7 +22,7 @@ impl Run<'_> {
             resolved.reseed(0);
         }
         // Now, and not after a night of decoding.
-        self.plugins.rehearse(self.pipeline, resolved, &loaded.info)?;
+        self.plugins.dry_run(self.pipeline, resolved, &loaded.info)?;
 
         let total = match resolved.plan.prompts.window {
             None => self.survey.rows,
