@@ -76,7 +76,7 @@ pub fn save_direction(vectors: &ControlVector, data: &Dataset, path: &Path) -> R
         let layers = Array1::from_iter(vectors.0.iter().map(|(layer, _)| *layer as i64));
         file.with(|out| {
             let (floats, integers) = ([("vectors", values.view().into_dyn())], [("layers", layers.view().into_dyn())]);
-            npy::write_npz(out, &floats, &integers, Some(&provenance))
+            npy::write_npz(out, &floats, &integers, Some((Provenance::MEMBER, provenance.to_json())))
         })?;
         (!is_output).then_some("the capture is not of `resid_post`, which is where `steer` applies a layer's vector")
     } else if extension != "gguf" {

@@ -55,7 +55,8 @@ impl Probe {
         let layer = arr0(self.layer.ok_or_else(|| unfit("a saved probe names a layer, and this row has none"))? as i64);
         let (weights, bias) = (self.linear.weights.view().into_dyn(), arr0(self.linear.bias));
         let floats = [("weights", weights), ("bias", bias.view().into_dyn())];
-        file.with(|out| npy::write_npz(out, &floats, &[("layer", layer.view().into_dyn())], self.provenance.as_ref()))?;
+        let note = self.provenance.as_ref().map(|it| (Provenance::MEMBER, it.to_json()));
+        file.with(|out| npy::write_npz(out, &floats, &[("layer", layer.view().into_dyn())], note))?;
         file.finish()
     }
 

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::{Once, OnceLock};
+use std::sync::Once;
 
-use super::{modules, shim, sys};
+use super::{shim, sys};
 
 /// llama.cpp's first errors name the cause; later ones repeat that something failed.
 const KEPT_ERRORS: usize = 2;
@@ -32,18 +32,6 @@ pub(super) fn enter() {
         shim::tl_init();
     });
     LOG.with_borrow_mut(|log| log.errors.clear());
-}
-
-/// Like [`enter`], and also loads the GPU backends if need be. Returns why any that is installed gave no GPU.
-pub(super) fn enter_with_gpus() -> &'static [String] {
-    static PROBLEMS: OnceLock<Vec<String>> = OnceLock::new();
-    let problems = PROBLEMS.get_or_init(|| {
-        enter();
-        // A backend with no driver logs an error, which is none unless a GPU is asked for.
-        demoted(modules::load_all)
-    });
-    enter();
-    problems
 }
 
 /// Fails if llama.cpp has logged an error on this thread since [`enter`]. That is all that Metal does when the GPU

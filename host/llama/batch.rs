@@ -1,8 +1,24 @@
 //! The rows of a decode, and how they are cut into passes.
 
 use std::ptr;
+use std::sync::Arc;
 
-use super::{MediaRow, Memory, Token, sys};
+use super::{Encoded, MEDIA_TOKEN, MediaRow, Token, sys};
+
+/// How a model remembers earlier tokens, which decides what can share a batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Memory {
+    /// A K/V cache. Sequences can be packed into one pass and can share a prefix.
+    Plain,
+    /// A K/V cache with a sliding window. Old cells get reused, so a sequence can be forked or cut
+    /// only while it is shorter than the window.
+    Sliding,
+    /// Recurrent, hybrid or any other state. Only equally long runs share a pass.
+    Stateful,
+    /// Every token sees every other, as in BERT. A sequence is decoded whole, once.
+    Bidirectional,
+}
 
 /// How far through the graph a token's row must survive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +56,13 @@ impl Row {
     pub(super) fn continues_media(&self, previous: &Self) -> bool {
         let pair = self.media.as_ref().zip(previous.media.as_ref());
         pair.is_some_and(|(row, previous)| row.follows(previous)) && self.sequences == previous.sequences
+    }
+}
+
+impl Encoded {
+    /// All its rows, for [`Session::decode_rows`](super::Session::decode_rows).
+    pub fn rows(self: &Arc<Self>, sequence: usize, keep: Keep) -> impl Iterator<Item = Row> {
+        (0..self.count()).map(move |index| Row { media: self.row(index), ..Row::new(MEDIA_TOKEN, sequence, keep) })
     }
 }
 

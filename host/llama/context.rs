@@ -8,22 +8,7 @@ use super::arithmetic::prepare_node;
 use super::batch::Batch;
 use super::tap::{Active, Slot, trampoline};
 use super::transfer::Transfers;
-use super::{Arithmetic, Error, Keep, Kernels, Model, Precision, Row, backend, shim, sys};
-
-/// How a model remembers earlier tokens, which decides what can share a batch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Memory {
-    /// A K/V cache. Sequences can be packed into one pass and can share a prefix.
-    Plain,
-    /// A K/V cache with a sliding window. Old cells get reused, so a sequence can be forked or cut
-    /// only while it is shorter than the window.
-    Sliding,
-    /// Recurrent, hybrid or any other state. Only equally long runs share a pass.
-    Stateful,
-    /// Every token sees every other, as in BERT. A sequence is decoded whole, once.
-    Bidirectional,
-}
+use super::{Arithmetic, Error, Keep, Kernels, Memory, Model, Precision, Row, backend, shim, sys};
 
 /// Sizes that llama.cpp accepts; see `SessionOptions::resolve`.
 #[derive(Debug, Clone, Copy)]

@@ -8,6 +8,9 @@ use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::{Error, backend, shim};
 
+/// ggml's `GGML_MAX_N_THREADS`.
+pub(super) const MAX_THREADS: usize = 512;
+
 /// The instruction set that the CPU computes with, such as `avx2`. It is the best that the CPU has, unless the
 /// variable `TAPLINE_CPU` names another.
 pub fn cpu_variant() -> String {
@@ -45,7 +48,7 @@ pub(crate) fn default_threads() -> usize {
         };
         // This one heeds a cgroup's share of the CPUs.
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        cores.unwrap_or(allowed).clamp(1, allowed.min(super::options::MAX_THREADS))
+        cores.unwrap_or(allowed).clamp(1, allowed.min(MAX_THREADS))
     });
     *THREADS
 }

@@ -1,6 +1,6 @@
 //! The GPUs that the installed backends can use.
 
-use super::{Error, backend, sys};
+use super::{Error, backend, modules, sys};
 
 /// A GPU, as a backend of llama.cpp sees it.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
@@ -20,7 +20,7 @@ impl Gpu {
 
     /// For each backend that is installed and has no GPU, a sentence that says why.
     pub(crate) fn problems() -> &'static [String] {
-        backend::enter_with_gpus()
+        modules::enter_with_gpus()
     }
 
     pub(super) fn of(device: Device) -> Self {
@@ -82,7 +82,7 @@ impl Device {
 }
 
 fn devices() -> impl Iterator<Item = Device> {
-    backend::enter_with_gpus();
+    modules::enter_with_gpus();
     // SAFETY: the backends have started, and each index is below the count.
     let all = (0..unsafe { sys::ggml_backend_dev_count() }).map(|it| Device(unsafe { sys::ggml_backend_dev_get(it) }));
     all.filter(|device| device.is_discrete() || device.kind() == sys::GGML_BACKEND_DEVICE_TYPE_IGPU)

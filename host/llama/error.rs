@@ -1,6 +1,9 @@
 use std::path::PathBuf;
 
-use super::{TapError, Token};
+use super::Token;
+
+/// Any error that a tap reports.
+pub type TapError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What can go wrong with a model or a session.
 #[derive(Debug, thiserror::Error)]

@@ -6,21 +6,7 @@ use super::batch::Batch;
 use super::context::{Context, Sizes};
 use super::footprint::{Footprint, Measured};
 use super::tap::Active;
-use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Row, Tap, TapError, Tensor, backend, sys};
-
-/// A ggml operation.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Op(pub(super) sys::ggml_op);
-
-#[allow(missing_docs)] // Named as in ggml.
-impl Op {
-    pub const NONE: Self = Self(sys::GGML_OP_NONE);
-    pub const ADD: Self = Self(sys::GGML_OP_ADD);
-    pub const MUL: Self = Self(sys::GGML_OP_MUL);
-    pub const NORM: Self = Self(sys::GGML_OP_NORM);
-    pub const RMS_NORM: Self = Self(sys::GGML_OP_RMS_NORM);
-    pub const GET_ROWS: Self = Self(sys::GGML_OP_GET_ROWS);
-}
+use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Op, Row, Tap, TapError, Tensor, backend, sys};
 
 /// How to recognise a node in any pass.
 ///

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Keep, Row, Token};
+use super::Token;
 
 /// Stands in a list of tokens for a row that is media.
 pub const MEDIA_TOKEN: Token = -1;
@@ -62,11 +62,6 @@ impl Encoded {
     pub fn row(self: &Arc<Self>, index: usize) -> Option<MediaRow> {
         (index < self.count()).then(|| MediaRow { encoded: self.clone(), index })
     }
-
-    /// All its rows, for [`Session::decode_rows`](super::Session::decode_rows).
-    pub fn rows(self: &Arc<Self>, sequence: usize, keep: Keep) -> impl Iterator<Item = Row> {
-        (0..self.count()).map(move |index| Row { media: self.row(index), ..Row::new(MEDIA_TOKEN, sequence, keep) })
-    }
 }
 
 impl MediaRow {
@@ -83,5 +78,34 @@ impl MediaRow {
 
     pub(super) fn follows(&self, previous: &Self) -> bool {
         Arc::ptr_eq(&self.encoded, &previous.encoded) && self.index == previous.index + 1
+    }
+}
+
+/// How to load a [`Projector`](super::Projector).
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct ProjectorOptions {
+    /// Default: wherever the model is. `Some(true)` is an error without a GPU.
+    pub gpu: Option<bool>,
+    /// The fewest rows that an image is scaled to give. Default: the projector's own.
+    pub min_image_tokens: Option<u16>,
+    /// The most. An overview that comes with tiles is extra.
+    pub max_image_tokens: Option<u16>,
+}
+
+/// A stretch of a [`Split`](super::Split).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs)] // The variants explain their fields.
+#[non_exhaustive]
+pub enum Part {
+    /// Tokens that the model expects around the rows.
+    Tokens(Vec<Token>),
+    /// So many rows, as in [`Encoded`].
+    Rows { count: usize, is_causal: bool },
+}
+
+impl Part {
+    /// Its rows of media.
+    pub(crate) fn rows(&self) -> usize {
+        if let Self::Rows { count, .. } = self { *count } else { 0 }
     }
 }

@@ -37,29 +37,31 @@ pub use adapter::Lora;
 pub(crate) use arithmetic::Arithmetic;
 pub use arithmetic::{CacheType, Kernels, Precision};
 pub use armed::Armed;
-pub use batch::{Keep, Row};
-pub use context::Memory;
+pub use batch::{Keep, Memory, Row};
 pub use cpu::{cpu_variant, cpu_variants};
 pub(crate) use cpu::{default_threads, trim_heap};
 pub use device::Gpu;
 pub use draft::{Draft, Drafter};
-pub use error::Error;
+pub use error::{Error, TapError};
 pub(crate) use footprint::Budget;
-pub use graph::{Address, Graph, GraphNode, Layout, Op};
-pub use media::{Encoded, MEDIA_TOKEN, MediaRow, Signal};
+pub use graph::{Address, Graph, GraphNode, Layout};
+pub use media::{Encoded, MEDIA_TOKEN, MediaRow, Part, ProjectorOptions, Signal};
 pub use model::{GpuLayers, Model, ModelOptions};
 pub use options::SessionOptions;
-pub use projector::{Part, Projector, ProjectorOptions, Split};
+pub use projector::{Projector, Split};
 pub use sampler::{Chain, Grammar, Stage};
 pub(crate) use sampler::{Grammars, Sampler};
 pub use session::Session;
-pub use tap::{Flow, Pass, Phase, Tap, TapError, observe};
-pub use tensor::{Node, Rows, Tensor};
+pub use tap::{Flow, Pass, Phase, Tap, observe};
+pub use tensor::{Node, Op, Rows, Tensor};
 pub(crate) use transfer::Later;
-pub use vocab::{Special, Token};
+pub use vocab::Special;
 
 /// The raw bindings, for use with [`Model::as_raw`] and [`Session::as_raw`].
 pub use llama_cpp_sys_2 as sys;
+
+/// An id in a model's vocabulary.
+pub type Token = i32;
 
 /// The version of `llama-cpp-sys-2`, and so of llama.cpp, that this crate is built on.
 pub(crate) const BINDINGS_VERSION: &str = "0.1.161";

@@ -1,6 +1,7 @@
 //! GPU backends, each a library that is loaded when the first model is. A missing driver then costs only that backend.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::{backend, shim};
 
@@ -20,8 +21,20 @@ impl From<String> for Unused {
     }
 }
 
+/// Like [`backend::enter`], and also loads the GPU backends if need be. Returns why any that is installed gave no GPU.
+pub(super) fn enter_with_gpus() -> &'static [String] {
+    static PROBLEMS: OnceLock<Vec<String>> = OnceLock::new();
+    let problems = PROBLEMS.get_or_init(|| {
+        backend::enter();
+        // A backend with no driver logs an error, which is none unless a GPU is asked for.
+        backend::demoted(load_all)
+    });
+    backend::enter();
+    problems
+}
+
 /// Loads each backend that is installed. Returns why those that gave no GPU did not, in a sentence each.
-pub(super) fn load_all() -> Vec<String> {
+fn load_all() -> Vec<String> {
     let folders = Vec::from_iter(folders());
     let problem = |name: &str| {
         let file = format!("libtapline-{name}.so");

@@ -3,12 +3,11 @@
 use std::ops::RangeInclusive;
 
 use super::context::Sizes;
+use super::cpu::MAX_THREADS;
 use super::{Arithmetic, CacheType, Draft, Error, Kernels, Memory, Model, Precision, default_threads};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 pub const MAX_SEQUENCES: usize = 256;
-/// ggml's `GGML_MAX_N_THREADS`.
-pub const MAX_THREADS: usize = 512;
 const MAX_TOKENS: usize = 1 << 24;
 const MAX_UBATCH: usize = 1 << 16;
 /// What the logits of one pass may take by default.

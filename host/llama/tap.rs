@@ -6,10 +6,7 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 
 use super::transfer::Transfers;
-use super::{Error, Graph, Node, Row, Tensor, backend, shim, sys};
-
-/// Any error that a tap reports.
-pub type TapError = Box<dyn std::error::Error + Send + Sync>;
+use super::{Error, Graph, Node, Row, TapError, Tensor, backend, modules, shim, sys};
 
 /// Whether to go on computing after a tensor was read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -190,7 +187,7 @@ pub fn observe<T>(
     tap: &mut dyn Tap,
     compute: impl FnOnce(sys::ggml_backend_sched_eval_callback, *mut c_void) -> T,
 ) -> Result<T, Error> {
-    backend::enter_with_gpus();
+    modules::enter_with_gpus();
     let slot = Slot::empty();
     let mut active = Active::new(tap, true);
     let result = slot.lend(&mut active, || compute(Some(trampoline), slot.user_data()));

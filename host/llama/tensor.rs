@@ -4,11 +4,25 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use super::transfer::{Later, Transfers};
-use super::{Error, Op, backend, shim, sys};
+use super::{Error, backend, shim, sys};
 
 pub(super) const FLOAT: usize = size_of::<f32>();
 /// Each copy from a GPU waits about as long as it takes to move this many bytes.
 const GAP: usize = 256 << 10;
+
+/// A ggml operation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Op(pub(super) sys::ggml_op);
+
+#[allow(missing_docs)] // Named as in ggml.
+impl Op {
+    pub const NONE: Self = Self(sys::GGML_OP_NONE);
+    pub const ADD: Self = Self(sys::GGML_OP_ADD);
+    pub const MUL: Self = Self(sys::GGML_OP_MUL);
+    pub const NORM: Self = Self(sys::GGML_OP_NORM);
+    pub const RMS_NORM: Self = Self(sys::GGML_OP_RMS_NORM);
+    pub const GET_ROWS: Self = Self(sys::GGML_OP_GET_ROWS);
+}
 
 /// A tensor's description. Its values may not exist yet.
 #[derive(Clone, Copy)]

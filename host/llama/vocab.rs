@@ -3,10 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use super::{Error, Model, backend, shim, sys};
-
-/// An id in a model's vocabulary.
-pub type Token = i32;
+use super::{Error, Model, Token, backend, shim, sys};
 
 /// What [`Model::tokenize`] does about special tokens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,13 +1,15 @@
-//! A file that appears whole or not at all, and never in place of another.
+//! File operations that never overwrite, and never leave half a file.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
 use super::Error;
+
+pub(super) const SWEEP_FILE: &str = "sweep.json";
 
 /// A file that is being written under a temporary name. Dropping it removes that.
 #[derive(Debug)]
@@ -55,4 +57,17 @@ pub(super) fn folder_for(path: &Path) -> Result<&Path, Error> {
 pub(super) fn rename_folder(from: &Path, to: &Path) -> io::Result<()> {
     // `rename` would replace an empty folder. Creating our own first leaves nothing else to replace.
     fs::create_dir(to).and_then(|()| fs::rename(from, to))
+}
+
+/// Whether a folder holds the manifest of a run or the summary of a sweep.
+pub(super) fn holds_run(folder: &Path) -> bool {
+    ["manifest.json", SWEEP_FILE].iter().any(|file| folder.join(file).exists())
+}
+
+/// Fails unless `path` is a regular file, since reading a pipe or a device might never end.
+pub(super) fn open_regular(path: &Path) -> Result<BufReader<File>, Error> {
+    if !path.metadata().map_err(Error::reading(path))?.is_file() {
+        return Err(Error::reading(path)("it is not a regular file"));
+    }
+    File::open(path).map(BufReader::new).map_err(Error::reading(path))
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::file::{holds_run, rename_folder};
 use super::{Error, Manifest, Shard, SweepSummary};
 
 /// The subfolder for what only an unfinished run needs.
@@ -78,7 +79,7 @@ impl RunFolder {
     /// Claims `target`'s partial folder, or a new one. The inner error is the path of a run that is whole.
     pub fn reopen(target: &Path) -> Result<Result<Self, PathBuf>, Error> {
         let (target, partial) = names(target)?;
-        if ["manifest.json", SweepSummary::FILE].iter().any(|file| target.join(file).exists()) {
+        if holds_run(&target) {
             // In case the run was killed at its very end.
             let _ = fs::remove_dir_all(target.join(SCRATCH));
             return Ok(Err(target));
@@ -126,7 +127,7 @@ impl RunFolder {
 
     /// Gives the folder its final name, and returns that.
     pub fn finish(self) -> Result<PathBuf, Error> {
-        super::file::rename_folder(&self.partial, &self.target).map_err(Error::writing(&self.target))?;
+        rename_folder(&self.partial, &self.target).map_err(Error::writing(&self.target))?;
         drop(self._lock);
         remove(&self.target.join(SCRATCH));
         Ok(self.target)
@@ -150,6 +151,20 @@ impl RunFolder {
             Ok(()) => {}
         }
         Ok(Self { target, partial, _lock: lock })
+    }
+}
+
+impl SweepSummary {
+    /// Writes or replaces both files.
+    pub fn write(&self, folder: &RunFolder) -> Result<(), Error> {
+        folder.write_json(Self::FILE, self)?;
+        let path = folder.path().join("summary.csv");
+        let write = || {
+            let mut csv = csv::Writer::from_path(&path)?;
+            self.table().iter().try_for_each(|row| csv.write_record(row))?;
+            csv.flush()
+        };
+        write().map_err(Error::writing(&path))
     }
 }
 

@@ -1,9 +1,13 @@
 //! `manifest.json`: what ran, and what each array is.
 
+use std::path::Path;
+
 use indexmap::IndexMap;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::ShardInfo;
+use super::file::{SWEEP_FILE, open_regular};
+use super::{Error, Shard, ShardInfo};
 use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Usage};
 use crate::llama::{self, Model};
 
@@ -85,6 +89,55 @@ impl Manifest {
     pub(crate) fn first_prompt(&self) -> u64 {
         self.shard.as_ref().map_or(0, |info| info.prompts.start)
     }
+
+    /// A run folder's manifest.
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        if folder.join(SWEEP_FILE).exists() {
+            return Err(Error::reading(folder)("it is a sweep; name one of the run folders in it"));
+        }
+        if !folder.join("manifest.json").exists() && !Shard::list(folder).is_empty() {
+            return Err(Error::reading(folder)("it holds shards; join them with `tapline merge`"));
+        }
+        versioned(&folder.join("manifest.json"))
+    }
+
+    /// The captures whose arrays were saved: all of them, or the one named.
+    pub fn saved(&self, name: Option<&str>) -> Result<Vec<(&String, &CaptureInfo)>, Error> {
+        let all = Vec::from_iter(self.captures.iter().filter(|(_, info)| info.file.is_some()));
+        let named = Vec::from_iter(all.iter().copied().filter(|(key, _)| name.is_none_or(|name| name == *key)));
+        match name {
+            _ if all.is_empty() => Err(Error::Unfit("the run saved no capture".into())),
+            Some(name) if named.is_empty() => {
+                Err(Error::Unfit(format!("the run saved no capture `{name}`; it has {}", names(&all))))
+            }
+            _ => Ok(named),
+        }
+    }
+
+    /// The saved capture that is named, or else the only one.
+    pub fn one_saved(&self, name: Option<&str>) -> Result<(&String, &CaptureInfo), Error> {
+        match &self.saved(name)?[..] {
+            [one] => Ok(*one),
+            all => Err(Error::Unfit(format!("the run has the captures {}; choose one with --capture", names(all)))),
+        }
+    }
+}
+
+fn names(captures: &[(&String, &CaptureInfo)]) -> String {
+    Vec::from_iter(captures.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
+}
+
+/// A JSON file with a `format` that we read.
+pub(super) fn versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let json: serde_json::Value = serde_json::from_reader(open_regular(path)?).map_err(Error::reading(path))?;
+    if json["format"] != Manifest::FORMAT {
+        return Err(Error::reading(path)(format!(
+            "its format is {}, and this tapline reads {}",
+            json["format"],
+            Manifest::FORMAT
+        )));
+    }
+    serde_json::from_value(json).map_err(Error::reading(path))
 }
 
 /// The hashes of a run's data.

@@ -10,7 +10,7 @@ use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Error, NewFile, Provenance};
+use super::{Error, NewFile};
 use crate::engine::{Capture, Dtype};
 
 /// Room for any three extents, so that a header can be rewritten in place as frames are added.
@@ -24,12 +24,12 @@ pub fn save(path: impl AsRef<Path>, array: ArrayView3<'_, f32>) -> Result<(), Er
     file.finish()
 }
 
-/// Writes named arrays as an `.npz`.
+/// Writes named arrays as an `.npz`. `note` is the name and text of one more file in the archive.
 pub(crate) fn write_npz(
     out: impl Write + Seek,
     floats: &[(&str, ArrayViewD<f32>)],
     integers: &[(&str, ArrayViewD<i64>)],
-    provenance: Option<&Provenance>,
+    note: Option<(&str, String)>,
 ) -> io::Result<()> {
     let (mut archive, options) =
         (ZipWriter::new(out), SimpleFileOptions::default().compression_method(CompressionMethod::Stored));
@@ -41,9 +41,9 @@ pub(crate) fn write_npz(
         archive.start_file(format!("{name}.npy"), options)?;
         array.write_npy(&mut archive).map_err(io::Error::other)?;
     }
-    if let Some(provenance) = provenance {
-        archive.start_file(Provenance::MEMBER, options)?;
-        archive.write_all(provenance.to_json().as_bytes())?;
+    if let Some((name, text)) = note {
+        archive.start_file(name, options)?;
+        archive.write_all(text.as_bytes())?;
     }
     archive.finish()?.flush()
 }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use super::{CaptureInfo, Error, Manifest, Shard, SweepSummary};
+use super::file::open_regular;
+use super::{CaptureInfo, Error, Manifest};
 use crate::engine::{Frame, FramePhase, Origin, Outcome};
 use crate::llama::MEDIA_TOKEN;
 
@@ -109,7 +110,7 @@ impl Stored {
     fn open(folder: &Path, info: &CaptureInfo) -> Result<Option<Self>, Error> {
         let Some(file) = &info.file else { return Ok(None) };
         let path = folder.join(file);
-        let mut array = open(&path)?;
+        let mut array = open_regular(&path)?;
         let header = super::npy::read_header(&mut array).map_err(Error::reading(&path))?;
         let is_expected = header.shape.iter().map(|&extent| extent as u64).eq(info.shape)
             && info.shape[1] == info.rows.len() as u64
@@ -138,7 +139,7 @@ impl Stored {
 
 impl Lines {
     fn open(path: PathBuf) -> Result<Self, Error> {
-        Ok(Self { lines: open(&path)?.lines().zip(1..), path })
+        Ok(Self { lines: open_regular(&path)?.lines().zip(1..), path })
     }
 
     fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
@@ -173,62 +174,4 @@ fn unindexed(outcome: &Outcome, number: usize, count: u64) -> Origin {
         positions: Vec::new(),
         count: None,
     }
-}
-
-impl Manifest {
-    /// A run folder's manifest.
-    pub fn read(folder: &Path) -> Result<Self, Error> {
-        if folder.join(SweepSummary::FILE).exists() {
-            return Err(Error::reading(folder)("it is a sweep; name one of the run folders in it"));
-        }
-        if !folder.join("manifest.json").exists() && !Shard::list(folder).is_empty() {
-            return Err(Error::reading(folder)("it holds shards; join them with `tapline merge`"));
-        }
-        versioned(&folder.join("manifest.json"))
-    }
-
-    /// The captures whose arrays were saved: all of them, or the one named.
-    pub fn saved(&self, name: Option<&str>) -> Result<Vec<(&String, &CaptureInfo)>, Error> {
-        let all = Vec::from_iter(self.captures.iter().filter(|(_, info)| info.file.is_some()));
-        let named = Vec::from_iter(all.iter().copied().filter(|(key, _)| name.is_none_or(|name| name == *key)));
-        match name {
-            _ if all.is_empty() => Err(Error::Unfit("the run saved no capture".into())),
-            Some(name) if named.is_empty() => {
-                Err(Error::Unfit(format!("the run saved no capture `{name}`; it has {}", names(&all))))
-            }
-            _ => Ok(named),
-        }
-    }
-
-    /// The saved capture that is named, or else the only one.
-    pub fn one_saved(&self, name: Option<&str>) -> Result<(&String, &CaptureInfo), Error> {
-        match &self.saved(name)?[..] {
-            [one] => Ok(*one),
-            all => Err(Error::Unfit(format!("the run has the captures {}; choose one with --capture", names(all)))),
-        }
-    }
-}
-
-fn names(captures: &[(&String, &CaptureInfo)]) -> String {
-    Vec::from_iter(captures.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
-}
-
-/// A JSON file with a `format` that we read.
-pub(super) fn versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let json: serde_json::Value = serde_json::from_reader(open(path)?).map_err(Error::reading(path))?;
-    if json["format"] != Manifest::FORMAT {
-        return Err(Error::reading(path)(format!(
-            "its format is {}, and this tapline reads {}",
-            json["format"],
-            Manifest::FORMAT
-        )));
-    }
-    serde_json::from_value(json).map_err(Error::reading(path))
-}
-
-fn open(path: &Path) -> Result<BufReader<File>, Error> {
-    if !path.metadata().map_err(Error::reading(path))?.is_file() {
-        return Err(Error::reading(path)("it is not a regular file"));
-    }
-    File::open(path).map(BufReader::new).map_err(Error::reading(path))
 }

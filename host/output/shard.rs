@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, SweepSummary};
+use super::Error;
+use super::file::holds_run;
 use crate::engine::WINDOW_PROMPTS;
 
 /// Shards of at least so many windows end where a window does, which leaves them within a quarter of even.
@@ -57,7 +58,7 @@ impl Shard {
         if Self::of_folder(dir).is_some() {
             return Err(Error::Unfit(format!("{} is a shard's own folder; name the one that holds it", dir.display())));
         }
-        if ["manifest.json", SweepSummary::FILE].iter().any(|file| dir.join(file).exists()) {
+        if holds_run(dir) {
             return Err(Error::Exists(dir.to_owned()));
         }
         match Self::list(dir).into_iter().find(|(other, _)| other.count != self.count) {

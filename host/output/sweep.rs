@@ -6,7 +6,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Error, Manifest, RunFolder, reader};
+use super::manifest::versioned;
+use super::{Error, Manifest};
 
 /// `sweep.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,7 +39,7 @@ pub struct SweepPoint {
 
 impl SweepSummary {
     /// Its name in a sweep's folder.
-    pub const FILE: &str = "sweep.json";
+    pub const FILE: &str = super::file::SWEEP_FILE;
 
     /// A sweep that has not begun.
     pub fn new(seed: u64, values: Vec<IndexMap<String, Json>>) -> Self {
@@ -60,7 +61,7 @@ impl SweepSummary {
     /// A folder's, if it is a sweep's.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
         let path = folder.join(Self::FILE);
-        let Some(summary) = path.exists().then(|| reader::versioned::<Self>(&path)).transpose()? else {
+        let Some(summary) = path.exists().then(|| versioned::<Self>(&path)).transpose()? else {
             return Ok(None);
         };
         let is_inside = |point: &SweepPoint| {
@@ -87,18 +88,6 @@ impl SweepSummary {
                 .collect()
         };
         [header.collect()].into_iter().chain(self.points.iter().map(row)).collect()
-    }
-
-    /// Writes or replaces both files.
-    pub fn write(&self, folder: &RunFolder) -> Result<(), Error> {
-        folder.write_json(Self::FILE, self)?;
-        let path = folder.path().join("summary.csv");
-        let write = || {
-            let mut csv = csv::Writer::from_path(&path)?;
-            self.table().iter().try_for_each(|row| csv.write_record(row))?;
-            csv.flush()
-        };
-        write().map_err(Error::writing(&path))
     }
 }
 

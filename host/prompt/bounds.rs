@@ -16,7 +16,7 @@ pub fn install(environment: &mut Environment) {
     static WIDE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{[^{}]*:[^{}]*\d{5}").expect("valid"));
     environment.set_unknown_method_callback(|state, value, method, arguments| {
         if method == "format" && value.as_str().is_some_and(|text| WIDE.is_match(text)) {
-            return Err(refusal("a field is over 9999 wide"));
+            return Err(invalid("a field is over 9999 wide"));
         }
         minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
     });
@@ -63,11 +63,11 @@ pub fn guarded(source: &str) -> String {
 fn measure(value: &Value, is_attribute: bool, depth: usize, items: &mut usize) -> Result<(), Error> {
     *items += 1;
     if depth > MAX_DEPTH || *items > MAX_ITEMS {
-        return Err(refusal("it sets a value that is too large or too deeply nested"));
+        return Err(invalid("it sets a value that is too large or too deeply nested"));
     }
     let Some(object) = value.as_object() else { return Ok(()) };
     if is_attribute && object.type_name().ends_with("Namespace") {
-        return Err(refusal("a namespace cannot be kept in a namespace"));
+        return Err(invalid("a namespace cannot be kept in a namespace"));
     }
     let mut inner = |value: &Value| measure(value, is_attribute, depth + 1, items);
     value.try_iter().into_iter().flatten().try_for_each(|item| match value.kind() {
@@ -76,6 +76,6 @@ fn measure(value: &Value, is_attribute: bool, depth: usize, items: &mut usize) -
     })
 }
 
-fn refusal(why: &'static str) -> Error {
-    Error::new(ErrorKind::InvalidOperation, why)
+pub fn invalid(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }

@@ -5,65 +5,19 @@ use std::ops::Range;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::columns::warn_of_spelled_messages;
+use super::body::{Body, Wishes};
+use super::columns::{spells_conversation, warn_of_spelled_messages};
+use super::error::warn_once;
 use super::media::{self, Address, Opener};
 use super::{
-    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Turn, Utf8Stream, chat,
-    column, is_conversation, missing_column, offsets, warn_once,
+    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Utf8Stream, chat, column,
+    is_conversation, missing_column, offsets,
 };
 use crate::llama::{MEDIA_TOKEN, Model, Part, Special, Token};
 
 /// Without a template, the first of these that a row has is its prompt.
 pub const DEFAULT_COLUMNS: [&str; 6] = ["text", "prompt", "messages", "token_ids", "conversations", "conversation"];
 const MESSAGE_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
-
-/// A prompt before truncation.
-#[derive(Default)]
-pub(super) struct Body {
-    pub text: String,
-    /// The tokens that spell the text, with one [`MEDIA_TOKEN`] for each marker.
-    pub tokens: Vec<Token>,
-    /// The tokenizer's additions.
-    pub before: Vec<Token>,
-    pub after: Vec<Token>,
-    pub turns: Vec<Turn>,
-}
-
-/// How one prompt's text is to be tokenised.
-#[derive(Clone, Copy)]
-pub(super) struct Wishes {
-    pub special: Special,
-    pub turns: bool,
-    /// The row brings messages, and not a text that is made into one.
-    pub is_stored_chat: bool,
-    /// The number of its media items.
-    pub media: usize,
-    /// Unless it will be truncated, the most tokens, and the most bytes that so many could spell.
-    pub limit: Option<(usize, usize)>,
-}
-
-impl Wishes {
-    /// Applies `tokenize` to the text between the markers.
-    pub fn tokenize(
-        self,
-        text: &str,
-        tokenize: impl Fn(&str) -> Result<Vec<Token>, Error>,
-    ) -> Result<Vec<Token>, Error> {
-        // Tokenising takes some 200 bytes of memory for each byte of text.
-        if let Some((tokens, _)) = self.limit.filter(|&(_, bytes)| text.len() > bytes.max(1 << 16)) {
-            return Err(Error::FarTooLong(text.len(), tokens));
-        } else if self.media == 0 {
-            return tokenize(text);
-        }
-        let stretches = text.split(MEDIA_MARKER).map(tokenize).collect::<Result<Vec<_>, _>>()?;
-        match stretches.len() - 1 {
-            places if places == self.media => Ok(stretches.join(&MEDIA_TOKEN)),
-            places => {
-                Err(Error::Media(format!("the chat template leaves {places} places for {} items of media", self.media)))
-            }
-        }
-    }
-}
 
 /// Makes the prompts of one job.
 pub struct Builder {
@@ -263,12 +217,12 @@ fn default_column(columns: &Columns) -> Result<(&'static str, &Json), Error> {
 }
 
 fn holds_messages(value: &Json) -> bool {
-    is_conversation(value) || value.as_str().is_some_and(chat::spells_conversation)
+    is_conversation(value) || value.as_str().is_some_and(spells_conversation)
 }
 
 /// Warns if a row's messages are passed over for its column `name`, or if that column's `text` spells some.
 fn warn_of_messages(name: &str, text: &str, columns: &Columns) {
-    if chat::spells_conversation(text) {
+    if spells_conversation(text) {
         warn_of_spelled_messages(name);
     } else if let Some(other) =
         MESSAGE_COLUMNS.into_iter().find(|it| *it != name && column(columns, it).is_some_and(holds_messages))

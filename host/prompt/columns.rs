@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
+use regex::Regex;
 use serde_json::Value as Json;
 
-use super::chat::spells_conversation;
+use super::error::warn_once;
 use super::printed::{Printed, watched};
 
 /// A row's values by column name, in the order written.
@@ -61,9 +62,22 @@ pub(crate) fn missing_column(wanted: &[&str], columns: &Columns) -> String {
     )
 }
 
+/// Whether a value is a list of messages.
+pub(crate) fn is_conversation(value: &Json) -> bool {
+    let is_message = |item: &Json| item["role"].is_string() || item["from"].is_string() && item.get("value").is_some();
+    value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_message))
+}
+
+/// Whether a text begins like a list of messages, in JSON or as Python prints it.
+pub(super) fn spells_conversation(text: &str) -> bool {
+    static START: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"^\s*\[\s*\{\s*['"](role|content|from)['"]\s*:"#).expect("valid"));
+    START.is_match(text)
+}
+
 /// For a column that is used as text, though it reads like a list of messages.
 pub(super) fn warn_of_spelled_messages(name: &str) {
-    super::warn_once(&format!(
+    warn_once(&format!(
         "the column `{name}` reads like a list of messages, and is used as text. For a chat, set `prompts.messages: {name}`"
     ));
 }

@@ -1,36 +1,38 @@
 //! From a row of input to tokens that know their place in the text.
 
+mod body;
 mod bounds;
 mod builder;
 mod chat;
 mod columns;
+mod error;
 mod media;
 mod offsets;
 mod printed;
 mod recipe;
 mod template;
+mod to_json;
 mod utf8;
 mod variants;
 mod window;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
 
+pub use body::Turn;
 pub(crate) use builder::{Builder, DEFAULT_COLUMNS};
-pub use chat::{Chat, ChatTemplate, Turn};
-pub(crate) use chat::{is_conversation, thought_markers};
+pub(crate) use chat::thought_markers;
+pub use chat::{Chat, ChatTemplate};
 pub use columns::Columns;
-pub(crate) use columns::{cell_text, column, is_same_name, missing_column, near_miss};
+pub(crate) use columns::{cell_text, column, is_conversation, is_same_name, missing_column, near_miss};
+pub use error::Error;
 pub use media::{MEDIA_MARKER, Media, MediaItem, Placed, decode_media};
-pub use recipe::{ChatUse, Recipe, Truncate};
+pub use recipe::{ChatUse, Recipe, Truncate, Window};
 pub use template::Template;
 pub(crate) use utf8::Utf8Stream;
 pub(crate) use variants::Variants;
 pub(crate) use window::Prompts;
-pub use window::Window;
 
-use crate::llama::{self, Token};
+use crate::llama::Token;
 
 /// One row of input.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -62,7 +64,7 @@ pub struct Prompt {
     pub record: Record,
     /// The text that was tokenised, before any truncation.
     pub text: String,
-    /// The tokens that the model sees, with [`MEDIA_TOKEN`](llama::MEDIA_TOKEN) for each row of media.
+    /// The tokens that the model sees, with [`MEDIA_TOKEN`](crate::llama::MEDIA_TOKEN) for each row of media.
     pub tokens: Vec<Token>,
     /// Each token's text. A character that spans tokens belongs to the last of them.
     pub pieces: Vec<String>,
@@ -89,41 +91,4 @@ impl Prompt {
         positions.dedup();
         Ok(positions)
     }
-}
-
-/// Logs a warning about the input once, however many rows it applies to.
-fn warn_once(message: &str) {
-    const REMEMBERED: usize = 1000;
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
-    if !said.contains(message) {
-        tracing::warn!("{message}");
-        if said.len() >= REMEMBERED {
-            said.clear();
-        }
-        said.insert(message.to_owned());
-    }
-}
-
-/// Why a row gives no prompt.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)] // Each message says what its variant and fields are.
-pub enum Error {
-    #[error("{0}")]
-    Template(String),
-    #[error("{0}")]
-    Column(String),
-    #[error("{0}")]
-    Media(String),
-    #[error("the prompt is empty")]
-    Empty,
-    #[error("the prompt has {tokens} tokens, but the context holds {context}; {advice}")]
-    TooLong { tokens: usize, context: usize, advice: &'static str },
-    #[error("the prompt is {0} bytes long, which is far more than the context of {1} tokens holds")]
-    FarTooLong(usize, usize),
-    #[error("this tokenizer rewrites the prompt's text, so tokens cannot be selected by it; use positions")]
-    Untraceable,
-    #[error(transparent)]
-    Llama(#[from] llama::Error),
 }

@@ -2,8 +2,8 @@
 
 use serde_json::Value as Json;
 
-use super::{Chat, Columns, Media, Template, Window, column};
-use crate::llama::Special;
+use super::{Chat, Columns, Media, Template, column};
+use crate::llama::{Special, Token};
 
 /// Which end of a prompt to drop when it is too long.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
@@ -28,6 +28,17 @@ pub enum ChatUse {
     Always(Chat),
     /// None.
     Never,
+}
+
+/// How rows are cut into prompts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    /// The tokens of each, `bos` included. There must be room for one more.
+    pub size: usize,
+    /// Whether one may span rows.
+    pub pack: bool,
+    /// Begins each.
+    pub bos: Option<Token>,
 }
 
 /// How each row becomes a prompt.

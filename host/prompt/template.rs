@@ -9,8 +9,10 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 use regex::Regex;
 
 use super::columns::Row;
+use super::error::warn_once;
 use super::printed::Printed;
-use super::{Columns, Error, column, is_conversation, missing_column, warn_once};
+use super::to_json::{from_json, to_json};
+use super::{Columns, Error, column, is_conversation, missing_column};
 
 /// Instructions that one rendering may run: far more than a long conversation takes.
 const FUEL: u64 = 2_000_000;
@@ -95,9 +97,9 @@ fn judge(name: &str, printed: &Value) -> Result<(), Error> {
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     super::bounds::install(&mut environment);
-    environment.add_filter("tojson", super::chat::to_json);
+    environment.add_filter("tojson", to_json);
     for name in ["from_json", "fromjson"] {
-        environment.add_filter(name, super::chat::from_json);
+        environment.add_filter(name, from_json);
     }
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     // An error would otherwise carry the template's values out of the large stack.

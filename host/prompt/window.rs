@@ -4,19 +4,8 @@ use std::collections::VecDeque;
 
 use serde_json::{Value as Json, json};
 
-use super::{Builder, Columns, Error, Recipe, Record};
+use super::{Builder, Columns, Error, Recipe, Record, Window};
 use crate::llama::{Model, Token};
-
-/// How rows are cut into prompts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Window {
-    /// The tokens of each, `bos` included. There must be room for one more.
-    pub size: usize,
-    /// Whether one may span rows.
-    pub pack: bool,
-    /// Begins each.
-    pub bos: Option<Token>,
-}
 
 /// A recipe's prompts, as rows for its [`Builder`]: the rows of input, or their windows.
 pub struct Prompts<I> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 
-use super::shortened;
+use super::display::{rounded, shortened};
 use crate::output::{Error, Reader};
 
 const MAX_PROMPTS: usize = 30;
@@ -20,7 +20,7 @@ pub fn side_by_side(runs: &[PathBuf], scores: &[Vec<Option<f32>>]) -> Result<Jso
             let (outcome, _) = read?;
             let answer = outcome.answer.as_ref();
             has_answers |= answer.is_some();
-            let score = scores.get(index).and_then(|scores| *scores.get(cells.len())?).map(super::frames::rounded);
+            let score = scores.get(index).and_then(|scores| *scores.get(cells.len())?).map(rounded);
             cells.push(json!({
                 "score": score,
                 "prompt": shortened(&outcome.prompt_tokens.concat()),

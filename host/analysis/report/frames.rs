@@ -8,7 +8,7 @@ use ndarray::{Array2, ArrayView1, ArrayView2};
 use rayon::prelude::*;
 use serde_json::{Value as Json, json};
 
-use super::shortened;
+use super::display::{rounded, shortened};
 use crate::analysis::labels::{self, Lookup};
 use crate::analysis::probe::Trial;
 use crate::analysis::{Labelling, LayerScore, Probe, ProbeOptions, draw, pca, unfit};
@@ -154,9 +154,4 @@ fn curve(
         (0..rows.len()).into_par_iter().map(|row| trial.run(&rows[row], matrix(row).view(), None).0),
     );
     Ok(json!({"positive": positive, "folds": trial.folds, "layers": scores}))
-}
-
-/// To four digits, which keeps the page small.
-pub fn rounded(value: f32) -> f64 {
-    format!("{value:.3e}").parse().unwrap_or(0.0)
 }

@@ -1,6 +1,7 @@
 //! One HTML page about a run or a sweep. The page draws itself from JSON, and puts users' text only into text nodes.
 
 mod answers;
+mod display;
 mod frames;
 
 use std::io::Write;
@@ -14,8 +15,6 @@ use crate::output::{Error, Manifest, NewFile, SweepSummary};
 
 const PAGE: &str = include_str!("page.html");
 const SCRIPT: &str = include_str!("page.js");
-/// The most characters of a prompt or an answer that are shown.
-const MAX_TEXT: usize = 1500;
 
 /// What a report shows beyond the defaults.
 #[derive(Debug, Clone, Default)]
@@ -94,16 +93,4 @@ fn sweep_table(sweep: &SweepSummary, scores: &[Vec<Option<f32>>]) -> Vec<Vec<Str
     let column = ["mean probe score".to_owned()].into_iter().chain(means).filter(|_| !scores.is_empty());
     table.iter_mut().zip(column).for_each(|(row, cell)| row.push(cell));
     table
-}
-
-/// A long text's two ends.
-fn shortened(text: &str) -> String {
-    match text.len().saturating_sub(MAX_TEXT) {
-        0 => text.to_owned(),
-        _ => format!(
-            "{} … {}",
-            &text[..text.floor_char_boundary(MAX_TEXT / 2)],
-            &text[text.ceil_char_boundary(text.len() - MAX_TEXT / 2)..]
-        ),
-    }
 }

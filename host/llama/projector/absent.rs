@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Part, ProjectorOptions};
-use crate::llama::{Encoded, Model, Signal};
+use crate::llama::{Encoded, Model, Part, ProjectorOptions, Signal};
 
 pub enum Raw {}
 

@@ -6,18 +6,7 @@ mod mtmd;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Encoded, Error, Model, Signal, Token};
-
-/// How to load a [`Projector`].
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct ProjectorOptions {
-    /// Default: wherever the model is. `Some(true)` is an error without a GPU.
-    pub gpu: Option<bool>,
-    /// The fewest rows that an image is scaled to give. Default: the projector's own.
-    pub min_image_tokens: Option<u16>,
-    /// The most. An overview that comes with tiles is extra.
-    pub max_image_tokens: Option<u16>,
-}
+use super::{Encoded, Error, Model, Part, ProjectorOptions, Signal};
 
 /// A loaded projector. Clones share it and can go to other threads, which wait for each other only
 /// while encoding.
@@ -28,24 +17,6 @@ pub struct Projector(Arc<mtmd::Raw>);
 pub struct Split {
     projector: Projector,
     chunks: mtmd::Chunks,
-}
-
-/// A stretch of a [`Split`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[allow(missing_docs)] // The variants explain their fields.
-#[non_exhaustive]
-pub enum Part {
-    /// Tokens that the model expects around the rows.
-    Tokens(Vec<Token>),
-    /// So many rows, as in [`Encoded`].
-    Rows { count: usize, is_causal: bool },
-}
-
-impl Part {
-    /// Its rows of media.
-    pub(crate) fn rows(&self) -> usize {
-        if let Self::Rows { count, .. } = self { *count } else { 0 }
-    }
 }
 
 impl Projector {

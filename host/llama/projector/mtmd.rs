@@ -4,9 +4,11 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Part, ProjectorOptions};
 use crate::llama::arithmetic::prepare_node;
-use crate::llama::{Encoded, Gpu, Kernels, Model, Precision, Signal, backend, default_threads, device, shim, sys};
+use crate::llama::{
+    Encoded, Gpu, Kernels, Model, Part, Precision, ProjectorOptions, Signal, backend, default_threads, device, shim,
+    sys,
+};
 
 pub struct Raw {
     context: NonNull<sys::mtmd_context>,

@@ -1,22 +1,17 @@
 //! A run in other tools' formats, streamed a prompt at a time.
 
+mod common;
 mod parquet;
 mod saelens;
 mod safetensors;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::Permissions;
-use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::file::{folder_for, rename_folder};
-use super::{CaptureInfo, Error, Joined, Manifest};
-use crate::engine::{Frame, Label, Point};
-
-/// Tables are written in batches of about this many values.
-const BATCH: usize = 4 << 20;
+use self::common::new_folder;
+use super::file::rename_folder;
+use super::{Error, Joined, Manifest};
 
 /// What a run can be exported as.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,14 +66,6 @@ pub fn export(runs: &[PathBuf], capture: Option<&str>, format: Export, out: &Pat
     rename_folder(folder.path(), out).map(|()| exported).map_err(Error::writing(out))
 }
 
-/// A temporary folder beside `out`, to be given that name once it is whole.
-fn new_folder(out: &Path) -> Result<tempfile::TempDir, Error> {
-    tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o777))
-        .tempdir_in(folder_for(out)?)
-        .map_err(failed(out))
-}
-
 fn export_one(
     source: Joined,
     run: &Path,
@@ -97,31 +84,4 @@ fn export_one(
     }?;
     let frames = captures.iter().map(|(_, info)| info.shape[0]).sum();
     Ok(Exported { run: run.to_owned(), frames, manifest: source.manifest })
-}
-
-/// A distinct name for each row of a capture: TransformerLens's, where it has one.
-fn hook_names(info: &CaptureInfo) -> Vec<String> {
-    let name = |label: &Label| {
-        let name = match (label.point, label.layer) {
-            (Some(Point::Embed), _) => "blocks.0.hook_resid_pre".to_owned(),
-            (Some(point), Some(layer)) => format!("blocks.{layer}.hook_{point}"),
-            (Some(point), None) => point.to_string(),
-            (None, _) => label.tensor.clone().unwrap_or_default(),
-        };
-        label.token.map_or(name.clone(), |token| format!("{name}@{token}"))
-    };
-    let names = Vec::from_iter(info.rows.iter().map(name));
-    let distinct = |(row, name): (usize, &String)| {
-        if names[..row].contains(name) { format!("{name}#{row}") } else { name.clone() }
-    };
-    names.iter().enumerate().map(distinct).collect()
-}
-
-/// One row of each frame, end to end.
-fn column<'a>(frames: impl Iterator<Item = &'a Frame>, row: usize, width: usize) -> arrow_array::Float32Array {
-    Vec::from_iter(frames.map(|frame| &frame.values[row * width..][..width])).concat().into()
-}
-
-fn failed<E: Into<Box<dyn std::error::Error + Send + Sync>>>(out: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::writing(out)(io::Error::other(error))
 }

@@ -9,7 +9,7 @@ use arrow_schema::{ArrowError, DataType, Field};
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 
-use super::{BATCH, column, failed, hook_names};
+use super::common::{BATCH, column, failed, hook_names};
 use crate::engine::Frame;
 use crate::output::{CaptureInfo, Error, Joined, NewFile};
 use crate::prompt::cell_text;

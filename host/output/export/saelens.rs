@@ -10,7 +10,7 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
 use serde_json::{Value as Json, json};
 
-use super::{BATCH, column, failed, hook_names, new_folder};
+use super::common::{BATCH, column, failed, hook_names, new_folder};
 use crate::engine::Frame;
 use crate::output::file::rename_folder;
 use crate::output::{CaptureInfo, Error, Joined};

@@ -6,7 +6,7 @@ use std::path::Path;
 use safetensors::Dtype as Stored;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{failed, hook_names};
+use super::common::{failed, hook_names};
 use crate::engine::{Dtype, Origin};
 use crate::output::{CaptureInfo, Error, Joined, NewFile};
 

@@ -4,8 +4,9 @@
 use serde_json::{Value as Json, json};
 
 use super::ChatTemplate;
-use super::to_json::dumps;
-use crate::prompt::{Columns, Error, warn_once};
+use crate::prompt::error::warn_once;
+use crate::prompt::to_json::dumps;
+use crate::prompt::{Columns, Error};
 
 /// The names under which a message's thoughts are stored.
 const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];

@@ -1,27 +1,12 @@
 //! Brings messages, as data sets and clients store them, to one form: a `role`, a `content` that is text or parts, no
 //! nulls, and tool calls as `{type, function: {name, arguments}}` with the arguments as a mapping.
 
-use std::sync::LazyLock;
-
-use regex::Regex;
 use serde_json::{Value as Json, json};
 
-use super::to_json::dumps;
-use crate::prompt::{Columns, Error, cell_text, column, warn_once};
+use crate::prompt::error::warn_once;
+use crate::prompt::to_json::dumps;
+use crate::prompt::{Columns, Error, cell_text, column};
 use crate::python_json;
-
-/// Whether a value is a list of messages.
-pub fn is_conversation(value: &Json) -> bool {
-    let is_message = |item: &Json| item["role"].is_string() || item["from"].is_string() && item.get("value").is_some();
-    value.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_message))
-}
-
-/// Whether a text begins like a list of messages, in JSON or as Python prints it.
-pub fn spells_conversation(text: &str) -> bool {
-    static START: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"^\s*\[\s*\{\s*['"](role|content|from)['"]\s*:"#).expect("valid"));
-    START.is_match(text)
-}
 
 /// A list or, as in a table's cell, that list written as JSON.
 pub fn list(name: &str, value: &Json) -> Result<Vec<Json>, String> {

@@ -5,11 +5,8 @@ mod dialect;
 mod media;
 mod messages;
 mod template;
-mod to_json;
 
-pub(crate) use messages::is_conversation;
-pub(super) use messages::{clean, spells_conversation};
-pub(super) use to_json::{from_json, to_json};
+pub(super) use messages::clean;
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -19,8 +16,9 @@ pub use template::{ChatTemplate, thought_markers};
 
 use self::control::Controls;
 use self::dialect::Dialect;
-use super::builder::{Body, Wishes};
-use super::{Columns, Error, MEDIA_MARKER, Template, cell_text, column, is_same_name, warn_once};
+use super::body::{Body, Turn, Wishes};
+use super::error::warn_once;
+use super::{Columns, Error, MEDIA_MARKER, Template, cell_text, column, is_same_name};
 use crate::llama::Model;
 
 /// Stands for a message's content when we look for where the template puts it.
@@ -46,15 +44,6 @@ pub struct Chat {
     /// That of the template whose source this is.
     dialect: Arc<OnceLock<(String, Dialect)>>,
     controls: Arc<Controls>,
-}
-
-/// Where a message's content is in a prompt's text.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Turn {
-    /// Its role.
-    pub role: String,
-    /// Its bytes, without the template's headers. `None` if the template moves it beyond tracing.
-    pub content: Option<Range<usize>>,
 }
 
 impl Chat {

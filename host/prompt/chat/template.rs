@@ -4,11 +4,12 @@ use std::sync::{Arc, LazyLock};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::{Environment, Value};
 use regex::Regex;
 
-use super::to_json::dumps;
+use crate::prompt::bounds::invalid;
 use crate::prompt::template::{compile, environment, failure, render};
+use crate::prompt::to_json::dumps;
 use crate::prompt::{Columns, Error};
 
 /// Pairs of markers around a thought block, by the models that use them.
@@ -72,8 +73,4 @@ impl ChatTemplate {
 /// The markers that open and close a thought block, if a template's text mentions a known one.
 pub fn thought_markers(source: &str) -> Option<(&'static str, &'static str)> {
     THOUGHT_MARKERS.into_iter().find(|(open, close)| source.contains(open) || source.contains(close))
-}
-
-pub(super) fn invalid(message: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::Value as Json;
 use serde_json::ser::{Formatter, Serializer};
 
-use super::template::invalid;
+use super::bounds::invalid;
 
 /// Python's `json.dumps`, as Transformers calls it: spaces after separators, keys in order, and
 /// nothing escaped for HTML.

@@ -1,0 +1,21 @@
+//! Shortens texts and numbers, to keep the page small.
+
+/// The most characters of a prompt or an answer that are shown.
+const MAX_TEXT: usize = 1500;
+
+/// A long text's two ends.
+pub fn shortened(text: &str) -> String {
+    match text.len().saturating_sub(MAX_TEXT) {
+        0 => text.to_owned(),
+        _ => format!(
+            "{} … {}",
+            &text[..text.floor_char_boundary(MAX_TEXT / 2)],
+            &text[text.ceil_char_boundary(text.len() - MAX_TEXT / 2)..]
+        ),
+    }
+}
+
+/// To four digits, which keeps the page small.
+pub fn rounded(value: f32) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(0.0)
+}

@@ -1,0 +1,48 @@
+//! Column names, batching and error handling that the export formats share.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::engine::{Frame, Label, Point};
+use crate::output::file::folder_for;
+use crate::output::{CaptureInfo, Error};
+
+/// Tables are written in batches of about this many values.
+pub const BATCH: usize = 4 << 20;
+
+/// A temporary folder beside `out`, to be given that name once it is whole.
+pub fn new_folder(out: &Path) -> Result<tempfile::TempDir, Error> {
+    tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o777))
+        .tempdir_in(folder_for(out)?)
+        .map_err(failed(out))
+}
+
+/// A distinct name for each row of a capture: TransformerLens's, where it has one.
+pub fn hook_names(info: &CaptureInfo) -> Vec<String> {
+    let name = |label: &Label| {
+        let name = match (label.point, label.layer) {
+            (Some(Point::Embed), _) => "blocks.0.hook_resid_pre".to_owned(),
+            (Some(point), Some(layer)) => format!("blocks.{layer}.hook_{point}"),
+            (Some(point), None) => point.to_string(),
+            (None, _) => label.tensor.clone().unwrap_or_default(),
+        };
+        label.token.map_or(name.clone(), |token| format!("{name}@{token}"))
+    };
+    let names = Vec::from_iter(info.rows.iter().map(name));
+    let distinct = |(row, name): (usize, &String)| {
+        if names[..row].contains(name) { format!("{name}#{row}") } else { name.clone() }
+    };
+    names.iter().enumerate().map(distinct).collect()
+}
+
+/// One row of each frame, end to end.
+pub fn column<'a>(frames: impl Iterator<Item = &'a Frame>, row: usize, width: usize) -> arrow_array::Float32Array {
+    Vec::from_iter(frames.map(|frame| &frame.values[row * width..][..width])).concat().into()
+}
+
+pub fn failed<E: Into<Box<dyn std::error::Error + Send + Sync>>>(out: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::writing(out)(io::Error::other(error))
+}
