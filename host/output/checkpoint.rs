@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::SCRATCH;
 use super::log::Log;
-use super::{CaptureInfo, Error, Manifest, RunFolder};
+use super::{CaptureInfo, Error, Manifest, RunFolder, npy};
 use crate::engine::{Dtype, Frame, Origin, Outcome};
 
 /// A moment at which all that a run had done was on disk.
@@ -106,12 +106,7 @@ impl Journal {
     pub fn append(&mut self, outcome: &Outcome, frames: &[Frame]) -> Result<(), Error> {
         let described = Vec::from_iter(frames.iter().map(|frame| (frame.capture, &frame.origin, frame.values.len())));
         self.0.append_line(&(outcome, described))?;
-        let mut bytes = Vec::new();
-        for frame in frames {
-            bytes.clear();
-            Dtype::F32.encode(&frame.values, &mut bytes);
-            self.0.append(&bytes)?;
-        }
+        frames.iter().try_for_each(|frame| self.0.append(&npy::stored_bytes(Dtype::F32, &frame.values)))?;
         self.0.commit();
         Ok(())
     }

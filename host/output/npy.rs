@@ -1,5 +1,6 @@
 //! NumPy's array formats.
 
+use std::borrow::Cow;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
@@ -121,4 +122,14 @@ pub(super) fn descr(dtype: Dtype) -> &'static str {
         Dtype::F16 => "<f2",
         Dtype::Bf16 => "<u2",
     }
+}
+
+/// The bytes that store `values` as `dtype`. For `f32` nothing is copied, since all our targets are little-endian.
+pub(super) fn stored_bytes(dtype: Dtype, values: &[f32]) -> Cow<'_, [u8]> {
+    if dtype == Dtype::F32 {
+        return Cow::Borrowed(bytemuck::cast_slice(values));
+    }
+    let mut bytes = Vec::with_capacity(values.len() * dtype.size());
+    dtype.encode(values, &mut bytes);
+    Cow::Owned(bytes)
 }

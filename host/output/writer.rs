@@ -40,7 +40,6 @@ impl CaptureInfo {
 pub struct Writer {
     captures: Vec<Capture>,
     results: Log,
-    buffer: Vec<u8>,
 }
 
 struct Capture {
@@ -75,11 +74,7 @@ impl Writer {
                 index: info.index.as_deref().map(&mut open).transpose()?,
             })
         };
-        Ok(Self {
-            captures: captures.into_iter().map(capture).collect::<Result<_, Error>>()?,
-            results,
-            buffer: Vec::new(),
-        })
+        Ok(Self { captures: captures.into_iter().map(capture).collect::<Result<_, Error>>()?, results })
     }
 
     /// Makes the files valid and durable, with whole prompts only, and returns their lengths.
@@ -98,9 +93,7 @@ impl Sink for Writer {
         let capture = &mut self.captures[frame.capture];
         capture.pending_frames += 1;
         if let Some(array) = &mut capture.array {
-            self.buffer.clear();
-            capture.info.dtype.encode(&frame.values, &mut self.buffer);
-            array.append(&self.buffer).map_err(Fault::part)?;
+            array.append(&npy::stored_bytes(capture.info.dtype, &frame.values)).map_err(Fault::part)?;
         }
         capture.index.iter_mut().try_for_each(|index| index.append_line(&frame.origin)).map_err(Fault::part)
     }

@@ -8,7 +8,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::common::{failed, hook_names};
 use crate::engine::{Dtype, Origin};
-use crate::output::{CaptureInfo, Error, Joined, NewFile};
+use crate::output::{CaptureInfo, Error, Joined, NewFile, npy};
 
 const INDEX: [&str; 3] = ["prompt", "position", "token_id"];
 
@@ -54,14 +54,12 @@ pub fn write(source: &Joined, captures: &[(&String, &CaptureInfo)], out: &Path) 
                 .seek(SeekFrom::Start(start.saturating_add(8 + header.len() as u64)))
                 .map_err(failed(out))?;
         }
-        let mut bytes = Vec::new();
         source.each(Some(name), |_, frames| {
             for frame in frames {
                 let Origin { prompt, position, token_id, .. } = frame.origin;
                 let fields = [prompt as i64, position.map_or(-1, |it| it as i64), token_id.map_or(-1, i64::from)]
                     .map(i64::to_le_bytes);
-                bytes.clear();
-                info.dtype.encode(&frame.values, &mut bytes);
+                let bytes = npy::stored_bytes(info.dtype, &frame.values);
                 let parts = fields.iter().map(|field| &field[..]).chain([&bytes[..]]);
                 writers
                     .iter_mut()
