@@ -156,7 +156,7 @@ impl RunFolder {
 
 impl SweepSummary {
     /// Writes or replaces both files.
-    pub fn write(&self, folder: &RunFolder) -> Result<(), Error> {
+    pub(crate) fn write(&self, folder: &RunFolder) -> Result<(), Error> {
         folder.write_json(Self::FILE, self)?;
         let path = folder.path().join("summary.csv");
         let write = || {

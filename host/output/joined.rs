@@ -64,7 +64,7 @@ impl Joined {
         open: fn(&[PathBuf]) -> Result<Self, Error>,
     ) -> Result<Option<(SweepSummary, Vec<Self>)>, Error> {
         let shards = Self::find(folders)?;
-        let sweeps = shards.iter().map(|shard| SweepSummary::read(shard)).collect::<Result<Vec<_>, _>>()?;
+        let sweeps = shards.iter().map(SweepSummary::read).collect::<Result<Vec<_>, _>>()?;
         let Some(summary) = sweeps.iter().flatten().next().cloned() else { return Ok(None) };
         let points = |it: &SweepSummary| Vec::from_iter(it.points.iter().map(|it| (it.dir.clone(), it.values.clone())));
         if let Some(at) = sweeps.iter().position(|other| other.as_ref().map(points) != Some(points(&summary))) {

@@ -13,6 +13,7 @@ use crate::llama::{self, Model};
 
 /// What ran, and what each array is.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Manifest {
     /// The version of the folder's layout: [`Manifest::FORMAT`].
     pub format: u32,
@@ -59,6 +60,7 @@ pub struct Manifest {
 
 /// How some of a run's prompts compare with the plain path.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Verified {
     /// The prompts that were run again.
     pub prompts: u64,
@@ -91,7 +93,7 @@ impl Manifest {
     }
 
     /// A run folder's manifest.
-    pub fn read(folder: &Path) -> Result<Self, Error> {
+    pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
         if folder.join(SWEEP_FILE).exists() {
             return Err(Error::reading(folder)("it is a sweep; name one of the run folders in it"));
         }
@@ -102,7 +104,7 @@ impl Manifest {
     }
 
     /// The captures whose arrays were saved: all of them, or the one named.
-    pub fn saved(&self, name: Option<&str>) -> Result<Vec<(&String, &CaptureInfo)>, Error> {
+    pub(crate) fn saved(&self, name: Option<&str>) -> Result<Vec<(&String, &CaptureInfo)>, Error> {
         let all = Vec::from_iter(self.captures.iter().filter(|(_, info)| info.file.is_some()));
         let named = Vec::from_iter(all.iter().copied().filter(|(key, _)| name.is_none_or(|name| name == *key)));
         match name {
@@ -115,7 +117,7 @@ impl Manifest {
     }
 
     /// The saved capture that is named, or else the only one.
-    pub fn one_saved(&self, name: Option<&str>) -> Result<(&String, &CaptureInfo), Error> {
+    pub(crate) fn one_saved(&self, name: Option<&str>) -> Result<(&String, &CaptureInfo), Error> {
         match &self.saved(name)?[..] {
             [one] => Ok(*one),
             all => Err(Error::Unfit(format!("the run has the captures {}; choose one with --capture", names(all)))),
@@ -142,6 +144,7 @@ pub(super) fn versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
 
 /// The hashes of a run's data.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Inputs {
     /// The rows of input.
     pub rows: u64,
@@ -153,6 +156,7 @@ pub struct Inputs {
 
 /// A model's identity and sizes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ModelInfo {
     /// As the pipeline names it.
     pub source: String,
@@ -187,6 +191,7 @@ pub struct ModelInfo {
 
 /// A GGUF that was loaded beside the model.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct FileInfo {
     /// As the pipeline names it.
     pub source: String,
@@ -196,12 +201,12 @@ pub struct FileInfo {
 
 impl ModelInfo {
     /// The hashes of all its files.
-    pub fn hashes(&self) -> Vec<String> {
+    pub(crate) fn hashes(&self) -> Vec<String> {
         let others = self.projector.iter().chain(&self.lora).chain(&self.draft).map(|file| &file.sha256);
         [&self.sha256].into_iter().chain(others).cloned().collect()
     }
     /// Describes a model.
-    pub fn new(model: &Model, source: String, commit: Option<String>, sha256: String) -> Self {
+    pub(crate) fn new(model: &Model, source: String, commit: Option<String>, sha256: String) -> Self {
         Self {
             source,
             commit,
@@ -222,6 +227,7 @@ impl ModelInfo {
 
 /// One array.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct CaptureInfo {
     /// Its `.npy` file.
     pub file: Option<String>,
@@ -239,6 +245,7 @@ pub struct CaptureInfo {
 
 /// What a plugin was loaded from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PluginInfo {
     /// `builtin:NAME`, or its file.
     pub source: String,
@@ -258,6 +265,7 @@ impl PluginInfo {
 
 /// The software that wrote a run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Versions {
     /// This crate's version.
     pub tapline: String,
@@ -273,6 +281,7 @@ impl Default for Versions {
 
 /// How much a run did.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Counts {
     /// Prompts, failed ones included.
     pub prompts: u64,
@@ -294,6 +303,7 @@ pub struct Counts {
 
 /// How long a run took, in seconds.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Timings {
     /// Finding, importing, hashing and loading the model.
     pub load: f64,

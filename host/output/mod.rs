@@ -1,4 +1,4 @@
-//! Run folders, NumPy files and exports.
+//! Run folders and NumPy files. [`Reader`] reads what a run wrote.
 
 mod changes;
 mod checkpoint;
@@ -23,13 +23,13 @@ pub(crate) use export::{Export, export};
 pub(crate) use file::NewFile;
 pub(crate) use folder::RunFolder;
 pub(crate) use joined::Joined;
-pub(crate) use manifest::{
-    CaptureInfo, FileInfo, Inputs, Manifest, ModelInfo, PluginInfo, Timings, Verified, Versions,
+pub use manifest::{
+    CaptureInfo, Counts, FileInfo, Inputs, Manifest, ModelInfo, PluginInfo, Timings, Verified, Versions,
 };
 pub(crate) use provenance::Provenance;
-pub(crate) use reader::Reader;
-pub(crate) use shard::{Shard, ShardInfo};
-pub(crate) use sweep::SweepSummary;
+pub use reader::Reader;
+pub use shard::{Shard, ShardInfo};
+pub use sweep::{SweepPoint, SweepSummary};
 pub(crate) use writer::{Files, Writer};
 
 /// Why output could not be written or read.

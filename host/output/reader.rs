@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use ndarray::Array3;
 use serde::de::DeserializeOwned;
 
 use super::file::open_regular;
@@ -11,16 +12,33 @@ use super::{CaptureInfo, Error, Manifest};
 use crate::engine::{Frame, FramePhase, Origin, Outcome};
 use crate::llama::MEDIA_TOKEN;
 
-/// A run folder, whole or partial, as an iterator over its prompts: each one's result, and its
-/// frames in the order that sinks get them.
+/// Reads a run folder, of a run that finished or failed.
+///
+/// [`array`](Self::array) loads a whole capture. Iterating needs memory for one prompt only: it gives each prompt's
+/// result and its frames, capture by capture. It ends after the first error, such as a file that is cut short.
+///
+/// ```no_run
+/// let run = tapline::output::Reader::open("runs/cities")?;
+/// let (frames, layers, width) = run.array("hidden")?.dim();
+/// println!("{frames} frames of {layers} x {width} from {}", run.manifest().model.source);
+/// for prompt in run {
+///     let (result, frames) = prompt?;
+///     println!("prompt {} has {} frames", result.prompt, frames.len());
+/// }
+/// # Ok::<(), tapline::output::Error>(())
+/// ```
+#[derive(Debug)]
 pub struct Reader {
+    folder: PathBuf,
     manifest: Manifest,
     results: Lines,
     prompts_read: u64,
-    /// By capture; `None` for one that cannot be read back.
+    has_failed: bool,
+    /// In the manifest's order. `None` for a capture whose frames are not read.
     captures: Vec<Option<Stored>>,
 }
 
+#[derive(Debug)]
 struct Stored {
     info: CaptureInfo,
     path: PathBuf,
@@ -29,6 +47,7 @@ struct Stored {
     frames_read: u64,
 }
 
+#[derive(Debug)]
 struct Lines {
     path: PathBuf,
     /// Each with its number.
@@ -36,29 +55,34 @@ struct Lines {
 }
 
 impl Reader {
-    /// Opens a run folder. Captures that were saved without their array or index give no frames.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        Self::of(folder, confined(folder, Manifest::read(folder)?)?)
+    /// Opens a run folder. Iterating gives no frames of a capture that was saved without its array or its index.
+    ///
+    /// Fails if a file is missing or does not match the manifest, or if the folder holds a sweep or unmerged shards.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let (folder, manifest) = (folder.as_ref(), Manifest::read(folder.as_ref())?);
+        check_file_names(folder, &manifest)?;
+        Self::of(folder, manifest)
     }
 
-    /// Opens a run folder for the frames of one capture alone. If that has no index, a frame's token is known
-    /// only where a prompt has a frame for each of its tokens.
-    pub fn of_capture(folder: &Path, name: &str) -> Result<Self, Error> {
-        let reader = Self::of_captures(folder, Manifest::read(folder)?, |other| other == name)?;
+    /// Like [`open`](Self::open), but iterating gives only the frames of one capture, whose array must have been saved.
+    /// Without its index, a frame's token is known only if the prompt has a frame for each of its tokens.
+    pub fn of_capture(folder: impl AsRef<Path>, name: &str) -> Result<Self, Error> {
+        let reader = Self::of_captures(folder.as_ref(), Manifest::read(folder.as_ref())?, |other| other == name)?;
         reader.manifest.saved(Some(name))?;
         Ok(reader)
     }
 
+    /// Like [`open`](Self::open), but iterating gives only results, and reads no array.
+    pub fn of_results(folder: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::with(folder.as_ref(), Manifest::read(folder.as_ref())?, |_, _| false)
+    }
+
     pub(super) fn of_captures(folder: &Path, manifest: Manifest, wants: impl Fn(&str) -> bool) -> Result<Self, Error> {
-        Self::with(folder, confined(folder, manifest)?, |name, _| wants(name))
+        check_file_names(folder, &manifest)?;
+        Self::with(folder, manifest, |name, _| wants(name))
     }
 
-    /// Opens a run folder for its results alone.
-    pub fn of_results(folder: &Path) -> Result<Self, Error> {
-        Self::with(folder, Manifest::read(folder)?, |_, _| false)
-    }
-
-    /// Opens the files that a manifest describes.
+    /// Opens the files that `manifest` names, wherever they are, so it must be trusted.
     pub(crate) fn of(folder: &Path, manifest: Manifest) -> Result<Self, Error> {
         Self::with(folder, manifest, |_, info| info.index.is_some())
     }
@@ -66,12 +90,29 @@ impl Reader {
     fn with(folder: &Path, manifest: Manifest, wants: impl Fn(&str, &CaptureInfo) -> bool) -> Result<Self, Error> {
         let open = |(name, info): (&String, _)| if wants(name, info) { Stored::open(folder, info) } else { Ok(None) };
         let captures = manifest.captures.iter().map(open).collect::<Result<_, _>>()?;
-        Ok(Self { manifest, results: Lines::open(folder.join("results.jsonl"))?, prompts_read: 0, captures })
+        let results = Lines::open(folder.join("results.jsonl"))?;
+        Ok(Self { folder: folder.to_owned(), manifest, results, prompts_read: 0, has_failed: false, captures })
     }
 
-    /// Its manifest.
+    /// Describes the run and each of its captures.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
+    }
+
+    /// Loads all of a capture as `(frames, rows, width)`, in `f32` whatever its stored type. It works for any saved
+    /// capture, however the reader was opened and however far it has been iterated.
+    ///
+    /// Fails if the run saved no array of this name, or if the file is cut short or does not match the manifest.
+    pub fn array(&self, name: &str) -> Result<Array3<f32>, Error> {
+        check_file_names(&self.folder, &self.manifest)?;
+        let info = CaptureInfo { index: None, ..self.manifest.one_saved(Some(name))?.1.clone() };
+        let mut values = Vec::new();
+        if let Some(mut stored) = Stored::open(&self.folder, &info)? {
+            for _ in 0..info.shape[0] {
+                values.extend(stored.values()?.ok_or_else(|| Error::reading(&stored.path)("it is cut short"))?);
+            }
+        }
+        Array3::from_shape_vec(info.shape.map(|extent| extent as usize), values).map_err(Error::reading(&self.folder))
     }
 
     fn read(&mut self) -> Result<Option<(Outcome, Vec<Frame>)>, Error> {
@@ -102,7 +143,9 @@ impl Iterator for Reader {
     type Item = Result<(Outcome, Vec<Frame>), Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.read().transpose()
+        let next = if self.has_failed { None } else { self.read().transpose() }?;
+        self.has_failed = next.is_err();
+        Some(next)
     }
 }
 
@@ -124,16 +167,20 @@ impl Stored {
         Ok(Some(Self { info: info.clone(), path, array, index, frames_read: 0 }))
     }
 
-    fn frame(&mut self, capture: usize, unindexed: impl FnOnce() -> Origin) -> Result<Frame, Error> {
-        let length = self.info.frame_bytes();
-        let mut bytes = Vec::new();
+    /// Reads the next frame's values. Returns None if the array ends before the frame does.
+    fn values(&mut self) -> Result<Option<Vec<f32>>, Error> {
+        let (length, mut bytes) = (self.info.frame_bytes(), Vec::new());
         let read = self.array.by_ref().take(length).read_to_end(&mut bytes).map_err(Error::reading(&self.path))?;
-        let origin =
-            self.index.as_mut().map_or_else(|| Ok(Some(unindexed())), Lines::next)?.filter(|_| read as u64 == length);
-        let origin = origin
+        Ok((read as u64 == length).then(|| self.info.dtype.decode(&bytes)))
+    }
+
+    fn frame(&mut self, capture: usize, unindexed: impl FnOnce() -> Origin) -> Result<Frame, Error> {
+        let (values, origin) = self
+            .values()?
+            .zip(self.index.as_mut().map_or_else(|| Ok(Some(unindexed())), Lines::next)?)
             .ok_or_else(|| Error::reading(&self.path)("it or its index has fewer frames than results.jsonl says"))?;
         self.frames_read += 1;
-        Ok(Frame { capture, origin, values: self.info.dtype.decode(&bytes).into() })
+        Ok(Frame { capture, origin, values: values.into() })
     }
 }
 
@@ -151,13 +198,13 @@ impl Lines {
     }
 }
 
-/// A folder's manifest, unless it names a file elsewhere.
-fn confined(folder: &Path, manifest: Manifest) -> Result<Manifest, Error> {
+/// Fails if the manifest names a file outside its folder.
+fn check_file_names(folder: &Path, manifest: &Manifest) -> Result<(), Error> {
     let mut files = manifest.captures.values().flat_map(|info| info.file.iter().chain(&info.index));
-    if let Some(name) = files.find(|name| Path::new(name).file_name().is_none_or(|plain| plain != name.as_str())) {
-        return Err(Error::reading(folder)(format!("its manifest names {name:?}, which is outside it")));
+    match files.find(|name| Path::new(name).file_name().is_none_or(|plain| plain != name.as_str())) {
+        Some(name) => Err(Error::reading(folder)(format!("its manifest names {name:?}, which is outside it"))),
+        None => Ok(()),
     }
-    Ok(manifest)
 }
 
 /// What can be told of one of a prompt's `count` frames without an index.

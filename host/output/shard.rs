@@ -21,6 +21,7 @@ pub struct Shard {
 
 /// What a shard's manifest says of its place in the run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ShardInfo {
     /// Which it is.
     #[serde(flatten)]
@@ -54,7 +55,7 @@ impl Shard {
     }
 
     /// Its folder within `dir`, which must hold neither a run nor shards of another count.
-    pub fn folder_in(self, dir: &Path) -> Result<PathBuf, Error> {
+    pub(crate) fn folder_in(self, dir: &Path) -> Result<PathBuf, Error> {
         if Self::of_folder(dir).is_some() {
             return Err(Error::Unfit(format!("{} is a shard's own folder; name the one that holds it", dir.display())));
         }
@@ -73,7 +74,7 @@ impl Shard {
     }
 
     /// Its share of `total` prompts. They are neighbours, which is where common prefixes usually are.
-    pub fn prompts(self, total: u64) -> Range<u64> {
+    pub(crate) fn prompts(self, total: u64) -> Range<u64> {
         let window = WINDOW_PROMPTS as u64;
         let border = |index: u32| match (u128::from(total) * u128::from(index) / u128::from(self.count)) as u64 {
             even if index == self.count || total / u64::from(self.count) < ALIGNED_FROM * window => even,
@@ -89,7 +90,7 @@ impl Shard {
     }
 
     /// The shard that a folder is named for.
-    pub fn of_folder(path: &Path) -> Option<Self> {
+    pub(crate) fn of_folder(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?.strip_prefix("shard-")?;
         name.strip_suffix(".partial").unwrap_or(name).replace("-of-", "/").parse().ok()
     }

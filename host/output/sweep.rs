@@ -11,6 +11,7 @@ use super::{Error, Manifest};
 
 /// `sweep.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct SweepSummary {
     /// The version of the layout: [`Manifest::FORMAT`].
     pub format: u32,
@@ -22,6 +23,7 @@ pub struct SweepSummary {
 
 /// One combination of a sweep's values. Its counts are 0 until it has run.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct SweepPoint {
     /// Its run folder's name.
     pub dir: String,
@@ -39,10 +41,10 @@ pub struct SweepPoint {
 
 impl SweepSummary {
     /// Its name in a sweep's folder.
-    pub const FILE: &str = super::file::SWEEP_FILE;
+    pub(crate) const FILE: &str = super::file::SWEEP_FILE;
 
     /// A sweep that has not begun.
-    pub fn new(seed: u64, values: Vec<IndexMap<String, Json>>) -> Self {
+    pub(crate) fn new(seed: u64, values: Vec<IndexMap<String, Json>>) -> Self {
         let digits = values.len().saturating_sub(1).to_string().len();
         let point = |(index, values): (usize, IndexMap<String, Json>)| {
             let words =
@@ -59,8 +61,8 @@ impl SweepSummary {
     }
 
     /// A folder's, if it is a sweep's.
-    pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
-        let path = folder.join(Self::FILE);
+    pub fn read(folder: impl AsRef<Path>) -> Result<Option<Self>, Error> {
+        let path = folder.as_ref().join(Self::FILE);
         let Some(summary) = path.exists().then(|| versioned::<Self>(&path)).transpose()? else {
             return Ok(None);
         };
@@ -74,7 +76,7 @@ impl SweepSummary {
     }
 
     /// A header, and a row for each point.
-    pub fn table(&self) -> Vec<Vec<String>> {
+    pub(crate) fn table(&self) -> Vec<Vec<String>> {
         let keys = self.points.iter().take(1).flat_map(|point| point.values.keys().map(String::as_str));
         let header =
             ["dir"].into_iter().chain(keys).chain(["prompts", "failed", "generated", "seconds"]).map(String::from);

@@ -19,12 +19,12 @@ pub struct Files {
 
 impl CaptureInfo {
     /// The bytes of one frame in its array.
-    pub fn frame_bytes(&self) -> u64 {
+    pub(crate) fn frame_bytes(&self) -> u64 {
         self.shape[1].saturating_mul(self.shape[2]).saturating_mul(self.dtype.size() as u64)
     }
 
     /// Describes a capture that has no frames yet.
-    pub fn new(capture: &CapturePlan, dtype: Dtype, files: Files) -> Self {
+    pub(crate) fn new(capture: &CapturePlan, dtype: Dtype, files: Files) -> Self {
         Self {
             file: files.array.then(|| format!("{}.npy", capture.name)),
             index: files.index.then(|| format!("{}.index.jsonl", capture.name)),

@@ -4,6 +4,7 @@ use std::fs;
 
 use ndarray::s;
 use serde_json::json;
+use tapline::output::{Reader, SweepSummary};
 
 use crate::support::*;
 
@@ -39,6 +40,44 @@ fn results_and_manifest_say_what_ran() {
     assert_eq!(manifest["model"]["sha256"], digest.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     let pin = format!("llama-cpp-sys-2 = \"={}\"", manifest["versions"]["llama_cpp_sys"].as_str().unwrap());
     assert_mentions(&fs::read_to_string(repo("Cargo.toml")).unwrap(), &[&pin]);
+}
+
+#[test]
+fn the_reader_gives_a_released_run_as_numpy_does() {
+    let dir = repo("tests/fixtures/format-1/run");
+    let expected: ndarray::Array3<f32> = ndarray_npy::read_npy(dir.join("x.npy")).unwrap();
+    let reader = Reader::open(&dir).unwrap();
+    assert_eq!((reader.manifest().counts.prompts, expected.dim()), (8, (24, 2, 32)));
+    assert_eq!(reader.array("x").unwrap(), expected);
+    let frames = reader.flat_map(|prompt| prompt.unwrap().1).filter(|frame| frame.capture == 0);
+    assert!(frames.flat_map(|frame| frame.values.to_vec()).eq(expected));
+
+    assert!(SweepSummary::read(&dir).unwrap().is_none());
+    let sweep = SweepSummary::read(repo("tests/fixtures/format-1/sweep")).unwrap().unwrap();
+    assert_eq!(sweep.points[1].dir, "1-layers=1");
+}
+
+#[test]
+fn the_reader_widens_f16_and_refuses_arrays_that_are_absent_or_damaged() {
+    let run = Work::with_tiny_model().run(PIPELINE, &["output.dtype=f16", "capture.y={layers: 1, save: false}"]);
+    let (reader, path) = (Reader::of_results(&run.dir).unwrap(), run.dir.join("x.npy"));
+    let refusal = |name| reader.array(name).unwrap_err().to_string();
+    assert_eq!(reader.array("x").unwrap(), read_f16(&path));
+    assert_mentions(&refusal("y"), &["saved no capture `y`; it has `x`"]);
+    assert_mentions(&refusal("z"), &["saved no capture `z`; it has `x`"]);
+
+    let bytes = run.bytes("x.npy");
+    fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
+    assert_mentions(&refusal("x"), &["x.npy: it is cut short"]);
+    let prompts = Reader::open(&run.dir).unwrap().take(3).map(|prompt| prompt.is_ok());
+    assert_eq!(Vec::from_iter(prompts), [true, false]);
+    fs::copy(repo("tests/fixtures/format-1/run/x.npy"), &path).unwrap();
+    assert_mentions(&refusal("x"), &["its shape or type is not the manifest's"]);
+
+    let mut manifest = run.manifest();
+    manifest["captures"]["x"]["file"] = "../x.npy".into();
+    fs::write(run.dir.join("manifest.json"), manifest.to_string()).unwrap();
+    assert_mentions(&Reader::of_results(&run.dir).unwrap().array("x").unwrap_err().to_string(), &["outside it"]);
 }
 
 #[test]
@@ -118,8 +157,8 @@ fn a_failed_run_keeps_its_finished_prompts_in_a_partial_folder() {
 }
 
 #[test]
-fn frames_keep_their_order_across_windows_and_through_the_spill() {
-    // Sorting puts the first prompt last, so a whole window of 115 MB waits for it.
+fn frames_keep_their_order_across_chunks_and_through_the_spill() {
+    // Sorting puts the first prompt last, so a whole chunk of 115 MB waits for it.
     let work = Work::with_tiny_model();
     work.write("rows.txt", (0..2200).rev().map(|row| format!("{row:04} padding\n")).collect::<String>());
     let layers = format!("capture.x={{layers: {:?}, tokens: prompt}}", [[0, 1]; 17].concat());
