@@ -210,10 +210,10 @@ impl Context {
         })
     }
 
-    /// Empties every sequence.
-    pub fn clear(&mut self) {
+    /// Empties every sequence. With `zero`, it also overwrites the cache's data with zeros.
+    pub fn clear(&mut self, zero: bool) {
         // SAFETY: the memory is the context's own.
-        self.with_memory(|memory| unsafe { sys::llama_memory_clear(memory, false) });
+        self.with_memory(|memory| unsafe { sys::llama_memory_clear(memory, zero) });
     }
 
     /// How many tokens a recurrent state can be taken back by.

@@ -102,9 +102,24 @@ impl Helper {
         if !is_mtp && !matches!(context.memory(), Memory::Plain | Memory::Sliding) {
             return refuse("its state cannot be taken back; use a transformer");
         }
-        // SAFETY: the helper's context is stored beside the result, and the target outlives both.
+        Ok(Some(Self { raw: Self::new_drafter(draft, target, &context)?, context }))
+    }
+
+    /// Replaces llama.cpp's drafter by a new one on the same contexts. Clearing the caches is not enough: an MTP
+    /// drafter keeps each sequence's last hidden state, and would pair it with the first token of the next prompt.
+    pub fn restart(&mut self, draft: &Draft, target: &Context) -> Result<(), Error> {
+        let old = std::mem::replace(&mut self.raw, Self::new_drafter(draft, target, &self.context)?);
+        // SAFETY: we own it, nothing refers to it now, and its contexts are live.
+        unsafe { shim::tl_drafter_free(old.as_ptr()) };
+        Ok(())
+    }
+
+    fn new_drafter(draft: &Draft, target: &Context, context: &Context) -> Result<NonNull<shim::tl_drafter>, Error> {
+        let is_mtp = matches!(draft.drafter, Drafter::Mtp(_));
+        backend::enter();
+        // SAFETY: the callers store the result beside `context`, and the target outlives both.
         let raw = unsafe { shim::tl_drafter_new(target.as_raw(), context.as_raw(), is_mtp, draft.tokens as i32) };
-        Ok(Some(Self { raw: NonNull::new(raw).ok_or_else(|| Error::Draft(backend::failure()))?, context }))
+        NonNull::new(raw).ok_or_else(|| Error::Draft(backend::failure()))
     }
 
     /// The target has just decoded this batch, whole, and its rows are of one sequence each.

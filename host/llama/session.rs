@@ -124,8 +124,21 @@ impl Session {
 
     /// Empties every sequence.
     pub fn reset_all(&mut self) {
-        self.context.clear();
-        self.helper.iter_mut().for_each(|helper| helper.context.clear());
+        self.clear(false);
+    }
+
+    /// Makes the session compute as a new one does, whatever it did before. After an error, drop it.
+    ///
+    /// Unlike [`reset_all`](Self::reset_all) it zeroes the cache, since a NaN in a free cell can get past the attention mask.
+    pub(crate) fn wipe(&mut self) -> Result<(), Error> {
+        self.clear(true);
+        (self.narrows_head, self.logits) = (false, Vec::new());
+        self.helper.iter_mut().zip(&self.draft).try_for_each(|(helper, draft)| helper.restart(draft, &self.context))
+    }
+
+    fn clear(&mut self, zero: bool) {
+        self.context.clear(zero);
+        self.helper.iter_mut().for_each(|helper| helper.context.clear(zero));
         self.sequences.fill(Sequence::default());
         self.logit_rows.clear();
     }
