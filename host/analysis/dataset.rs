@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use indexmap::IndexSet;
 use ndarray::{Array2, ArrayView1};
 
-use super::labels::{self, Labelling, Lookup};
+use super::labels::{self, ColumnLookup, Labelling};
 use super::unfit;
 use crate::engine::Label;
 use crate::output::{Error, Manifest, Provenance, Reader};
@@ -92,8 +92,8 @@ impl Dataset {
         let (mut group_names, mut labels) = (IndexSet::new(), Vec::new());
         for (run, folder) in folders.iter().enumerate() {
             let reader = Reader::of_capture(folder, &data.capture)?;
-            data.admit(folder, reader.manifest())?;
-            let lookup = Lookup::new(labelling, reader.manifest())?;
+            data.check_compatible(folder, reader.manifest())?;
+            let lookup = ColumnLookup::new(labelling, reader.manifest())?;
             for read in reader {
                 let (outcome, frames) = read?;
                 let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&outcome.prompt_token_ids);
@@ -134,7 +134,7 @@ impl Dataset {
     }
 
     /// Fails unless a run's frames can stand beside the first run's, and notes how else they differ.
-    fn admit(&mut self, folder: &std::path::Path, other: &Manifest) -> Result<(), Error> {
+    fn check_compatible(&mut self, folder: &std::path::Path, other: &Manifest) -> Result<(), Error> {
         let info = &other.captures[&self.capture];
         if info.rows != self.rows || info.shape[2] != self.width as u64 {
             return Err(unfit(format!(
@@ -165,7 +165,7 @@ impl Dataset {
     }
 
     /// How many rows to read at once.
-    pub(super) fn stride(&self) -> usize {
+    pub(super) fn rows_per_read(&self) -> usize {
         (BUDGET / (self.classes.len() * self.width * size_of::<f32>())).max(1)
     }
 

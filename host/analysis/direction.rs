@@ -42,7 +42,7 @@ pub fn direction(data: &Dataset, method: Method) -> Result<ControlVector, Error>
     }
 
     let mut vectors = Vec::new();
-    for rows in Vec::from_iter(0..layers.len()).chunks(data.stride()) {
+    for rows in Vec::from_iter(0..layers.len()).chunks(data.rows_per_read()) {
         vectors.par_extend(data.read(rows)?.par_iter().map(|frames| find(frames.view(), &pairs, method).to_vec()));
     }
     Ok(ControlVector(layers.into_iter().zip(vectors).collect()))

@@ -29,13 +29,13 @@ pub struct Labelling {
 }
 
 /// Finds the columns of a run's prompts.
-pub(super) struct Lookup {
+pub(super) struct ColumnLookup {
     joined: Option<(PathBuf, HashMap<String, Columns>)>,
     /// The column whose equal values keep prompts together. The variants of one row stay together by default.
     group: Option<String>,
 }
 
-impl Lookup {
+impl ColumnLookup {
     pub fn new(labelling: &Labelling, manifest: &Manifest) -> Result<Self, Error> {
         let group = labelling.group.clone().or(manifest.has_variants().then(|| Variants::ROW.into()));
         let Some(path) = &labelling.file else { return Ok(Self { joined: None, group }) };

@@ -14,7 +14,7 @@ const MEMORY: usize = 20;
 const TOLERANCE: f64 = 2e-5;
 
 /// For each frame its class, or `None` if the model must not learn from it.
-pub type Lesson = Vec<Option<bool>>;
+pub type TrainingSet = Vec<Option<bool>>;
 
 /// Scores a raw frame as `weights · frame + bias`.
 #[derive(Debug, Clone)]
@@ -31,8 +31,8 @@ impl Linear {
 }
 
 /// One model on its way. The last coefficient is the bias.
-struct Fit<'a> {
-    lesson: &'a Lesson,
+struct Optimizer<'a> {
+    training_set: &'a TrainingSet,
     /// The frames are standardised once, over all of them. Weighting the penalty by a feature's variance
     /// in the lesson gives the very model that standardising by the lesson alone would, so nothing leaks.
     penalty: Array1<f64>,
@@ -48,7 +48,7 @@ struct Fit<'a> {
 }
 
 /// A model for each lesson, minimising the summed loss plus `l2 / 2` times the squared standardised weights.
-pub fn fit(frames: ArrayView2<f32>, lessons: &[Lesson], l2: f64) -> Vec<Linear> {
+pub fn fit(frames: ArrayView2<f32>, training_sets: &[TrainingSet], l2: f64) -> Vec<Linear> {
     let (count, width) = frames.dim();
     let (centre, spread) = moments(frames, &Vec::from_iter(0..count));
     let spread = spread.mapv(f64::sqrt);
@@ -57,8 +57,8 @@ pub fn fit(frames: ArrayView2<f32>, lessons: &[Lesson], l2: f64) -> Vec<Linear> 
     };
     let design = Array2::from_shape_fn((count, width + 1), standard);
 
-    let start = |lesson| Fit::new(lesson, design.view(), l2);
-    let mut fits = Vec::from_iter(lessons.iter().map(start));
+    let start = |training_set| Optimizer::new(training_set, design.view(), l2);
+    let mut fits = Vec::from_iter(training_sets.iter().map(start));
     let mut open = Vec::from_iter(&mut fits);
     for _ in 0..MAX_ROUNDS {
         let residuals =
@@ -78,7 +78,7 @@ pub fn fit(frames: ArrayView2<f32>, lessons: &[Lesson], l2: f64) -> Vec<Linear> 
         }
     }
 
-    let unscale = |fit: &Fit| {
+    let unscale = |fit: &Optimizer| {
         let weights = (&fit.coefficients.slice(s![..width]) / &spread).mapv(|weight| weight as f32);
         let bias = fit.coefficients[width] - weights.mapv(f64::from).dot(&centre);
         Linear { weights, bias: bias as f32, converged: fit.converged }
@@ -103,19 +103,29 @@ fn sigmoid(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())
 }
 
-impl<'a> Fit<'a> {
-    fn new(lesson: &'a Lesson, design: ArrayView2<f32>, l2: f64) -> Self {
+impl<'a> Optimizer<'a> {
+    fn new(training_set: &'a TrainingSet, design: ArrayView2<f32>, l2: f64) -> Self {
         let mut penalty =
-            moments(design, &Vec::from_iter((0..lesson.len()).filter(|&frame| lesson[frame].is_some()))).1 * l2;
+            moments(design, &Vec::from_iter((0..training_set.len()).filter(|&frame| training_set[frame].is_some()))).1
+                * l2;
         penalty[design.ncols() - 1] = 0.0;
-        let (coefficients, logits) = (Array1::zeros(design.ncols()), vec![0.0; lesson.len()]);
-        let limit = TOLERANCE * l2.clamp(0.01, 1.0) * lesson.iter().flatten().count() as f64;
-        Self { lesson, limit, converged: false, penalty, coefficients, logits, last: None, history: VecDeque::new() }
+        let (coefficients, logits) = (Array1::zeros(design.ncols()), vec![0.0; training_set.len()]);
+        let limit = TOLERANCE * l2.clamp(0.01, 1.0) * training_set.iter().flatten().count() as f64;
+        Self {
+            training_set,
+            limit,
+            converged: false,
+            penalty,
+            coefficients,
+            logits,
+            last: None,
+            history: VecDeque::new(),
+        }
     }
 
     /// The loss's derivative by a frame's logit, once that is shifted.
     fn residual(&self, frame: usize, shift: f64) -> f64 {
-        self.lesson[frame].map_or(0.0, |class| sigmoid(self.logits[frame] + shift) - f64::from(u8::from(class)))
+        self.training_set[frame].map_or(0.0, |class| sigmoid(self.logits[frame] + shift) - f64::from(u8::from(class)))
     }
 
     /// Where to go next, given the loss's gradient, unless it is there.

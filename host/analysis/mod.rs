@@ -23,7 +23,7 @@ fn unfit(message: impl ToString) -> Error {
 }
 
 /// A pseudo-random number for each seed and item: SplitMix64. Sorting by it shuffles, alike in every version.
-fn draw(seed: u64, item: u64) -> u64 {
+fn random_key(seed: u64, item: u64) -> u64 {
     let scramble = |state: u64| {
         let state = (state ^ (state >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
         let state = (state ^ (state >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);

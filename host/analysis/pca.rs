@@ -2,7 +2,7 @@
 
 use ndarray::{Array1, Array2, ArrayView2, Axis};
 
-use super::draw;
+use super::random_key;
 
 /// Summed in `f64`. It is zero for no rows.
 pub fn mean(rows: ArrayView2<f32>, chosen: impl IntoIterator<Item = usize>) -> Array1<f64> {
@@ -20,7 +20,7 @@ pub fn components(rows: ArrayView2<f32>, count: usize, rounds: usize, tolerance:
     let largest = rows.fold(f32::MIN_POSITIVE, |largest, value| largest.max(value.abs()));
     let rows = &rows / largest;
     let mut basis = Array2::from_shape_fn((count, rows.ncols()), |(row, column)| {
-        (draw(row as u64, column as u64) >> 40) as f32 / 8e6 - 1.0
+        (random_key(row as u64, column as u64) >> 40) as f32 / 8e6 - 1.0
     });
     for _ in 0..rounds {
         let mut next = basis.dot(&rows.t()).dot(&rows);

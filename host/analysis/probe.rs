@@ -4,8 +4,8 @@ use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::logistic::{self, Lesson, Linear};
-use super::{Dataset, Probe, draw, unfit};
+use super::logistic::{self, Linear, TrainingSet};
+use super::{Dataset, Probe, random_key, unfit};
 use crate::engine::{Label, resolve_index};
 use crate::output::Error;
 
@@ -94,54 +94,54 @@ pub fn probe(data: &Dataset, test: Option<&Dataset>, options: &ProbeOptions) -> 
             "the id {id:?} names another prompt in the test run; give that run's labels with --test-labels"
         )));
     }
-    let twin = |test: &Dataset, &row: &usize| {
+    let test_row = |test: &Dataset, &row: &usize| {
         let found = test.rows.iter().position(|label| *label == data.rows[row]);
         found.ok_or_else(|| unfit(format!("the test's `{}` does not have {}", test.capture, data.rows[row])))
     };
 
-    let trial = Trial::new(&data.classes, &data.groups, test.is_none(), options)?;
+    let splits = Splits::new(&data.classes, &data.groups, test.is_none(), options)?;
     // None if there is nothing to choose, or too little to choose by.
-    let choosing =
-        Trial::new(&data.classes, &data.groups, true, options).ok().filter(|_| test.is_some() && rows.len() > 1);
+    let selection =
+        Splits::new(&data.classes, &data.groups, true, options).ok().filter(|_| test.is_some() && rows.len() > 1);
     let mut results = Vec::new();
-    for rows in rows.chunks(test.map_or(usize::MAX, Dataset::stride).min(data.stride())) {
+    for rows in rows.chunks(test.map_or(usize::MAX, Dataset::rows_per_read).min(data.rows_per_read())) {
         let held_out = test
-            .map(|test| test.read(&rows.iter().map(|row| twin(test, row)).collect::<Result<Vec<_>, _>>()?))
+            .map(|test| test.read(&rows.iter().map(|row| test_row(test, row)).collect::<Result<Vec<_>, _>>()?))
             .transpose()?;
         results.par_extend(data.read(rows)?.par_iter().zip(rows).enumerate().map(|(index, (frames, row))| {
             let held_out = held_out.as_ref().zip(test).map(|(frames, test)| (&frames[index], &test.classes[..]));
-            let (score, linear) = trial.run(&data.rows[*row], frames.view(), held_out);
-            let cross_validated = choosing.as_ref().map(|it| it.run(&score.row, frames.view(), None).0.score);
+            let (score, linear) = splits.run(&data.rows[*row], frames.view(), held_out);
+            let cross_validated = selection.as_ref().map(|it| it.run(&score.row, frames.view(), None).0.score);
             (LayerScore { cross_validated, ..score }, linear)
         }));
     }
-    let merit = |&index: &usize| {
+    let rank = |&index: &usize| {
         let LayerScore { score, cross_validated, .. } = results[index].0;
         if test.is_some() { cross_validated } else { Some(score) }.map(|it| [it.accuracy, it.auc].map(f64::to_bits))
     };
-    let best = (0..results.len()).rev().max_by_key(merit).unwrap_or(0);
+    let best = (0..results.len()).rev().max_by_key(rank).unwrap_or(0);
     let provenance = Some(data.provenance(rows[best]));
     let probe = Probe { linear: results[best].1.clone(), layer: results[best].0.row.layer, provenance };
     Ok(Probed {
         layers: results.into_iter().map(|(score, _)| score).collect(),
         best,
         probe,
-        folds: test.is_none().then_some(trial.folds),
+        folds: test.is_none().then_some(splits.folds),
     })
 }
 
 /// What is learnt and scored, alike at every layer.
-pub(super) struct Trial<'a> {
+pub(super) struct Splits<'a> {
     classes: &'a [bool],
     /// For each frame, the fold that scores it.
     fold_of: Vec<usize>,
     pub folds: usize,
     /// Each fold's with the true labels, then each one's with the shuffled, then one with all frames.
-    lessons: Vec<Lesson>,
+    training_sets: Vec<TrainingSet>,
     l2: f64,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> Splits<'a> {
     pub fn new(
         classes: &'a [bool],
         groups: &[usize],
@@ -157,7 +157,7 @@ impl<'a> Trial<'a> {
         // Dealing groups out in order of their mix of classes gives each fold a like share of both.
         let mut order = Vec::from_iter(0..counts.len());
         order.sort_by_key(|&group| {
-            (counts[group][1] * 1000 / (counts[group][0] + counts[group][1]).max(1), draw(seed, group as u64))
+            (counts[group][1] * 1000 / (counts[group][0] + counts[group][1]).max(1), random_key(seed, group as u64))
         });
         let (folds, mut fold_of_group) =
             (if cross_validates { folds.min(counts.len()) } else { 1 }, vec![0; counts.len()]);
@@ -167,26 +167,29 @@ impl<'a> Trial<'a> {
         // A run of frames of one group and class keeps one label, as the frames of a prompt do.
         let keys = Vec::from_iter(groups.iter().zip(classes));
         let runs = Vec::from_iter(keys.chunk_by(|a, b| a == b));
-        let mut donors = Vec::from_iter(0..runs.len());
-        donors.sort_by_key(|&run| draw(!seed, run as u64));
+        let mut permutation = Vec::from_iter(0..runs.len());
+        permutation.sort_by_key(|&run| random_key(!seed, run as u64));
         let shuffled = Vec::from_iter(
-            runs.iter().zip(donors).flat_map(|(run, donor)| std::iter::repeat_n(*runs[donor][0].1, run.len())),
+            runs.iter().zip(permutation).flat_map(|(run, other)| std::iter::repeat_n(*runs[other][0].1, run.len())),
         );
 
-        let lesson = |labels: &[bool], fold: usize| -> Lesson {
+        let training_set = |labels: &[bool], fold: usize| -> TrainingSet {
             labels.iter().zip(&fold_of).map(|(&class, &of)| (!cross_validates || of != fold).then_some(class)).collect()
         };
-        let mut lessons = Vec::from_iter(
+        let mut training_sets = Vec::from_iter(
             [classes, &shuffled]
                 .into_iter()
                 .flat_map(|labels| (0..folds).map(move |fold| (labels, fold)))
-                .map(|(labels, fold)| lesson(labels, fold)),
+                .map(|(labels, fold)| training_set(labels, fold)),
         );
-        if lessons[..folds].iter().any(|lesson| !lesson.contains(&Some(true)) || !lesson.contains(&Some(false))) {
+        if training_sets[..folds]
+            .iter()
+            .any(|training_set| !training_set.contains(&Some(true)) || !training_set.contains(&Some(false)))
+        {
             return Err(unfit("cross-validation needs each class in at least two prompts or groups"));
         }
-        lessons.push(lesson(classes, usize::MAX));
-        Ok(Self { classes, fold_of, folds, lessons, l2 })
+        training_sets.push(training_set(classes, usize::MAX));
+        Ok(Self { classes, fold_of, folds, training_sets, l2 })
     }
 
     /// A row's scores, and its model of all frames.
@@ -196,8 +199,8 @@ impl<'a> Trial<'a> {
         frames: ArrayView2<f32>,
         test: Option<(&Array2<f32>, &[bool])>,
     ) -> (LayerScore, Linear) {
-        let mut models = logistic::fit(frames, &self.lessons, self.l2);
-        let judge = |models: &[Linear]| match test {
+        let mut models = logistic::fit(frames, &self.training_sets, self.l2);
+        let evaluate = |models: &[Linear]| match test {
             Some((frames, classes)) => {
                 Score::of(frames.rows().into_iter().map(|frame| models[0].score(frame)), classes)
             }
@@ -211,8 +214,8 @@ impl<'a> Trial<'a> {
             row: row.clone(),
             converged,
             cross_validated: None,
-            score: judge(&models),
-            baseline: judge(&models[self.folds..]),
+            score: evaluate(&models),
+            baseline: evaluate(&models[self.folds..]),
         };
         (score, models.swap_remove(2 * self.folds))
     }

@@ -54,7 +54,7 @@ impl Adapters {
             // SAFETY: the caller's contract.
             let raw = unsafe { shim::tl_lora_load(model, path.as_ptr()) };
             if raw.is_null() {
-                return Err(failed(backend::failure()));
+                return Err(failed(backend::take_error()));
             }
             // SAFETY: a getter on a live adapter.
             if unsafe { sys::llama_adapter_get_alora_n_invocation_tokens(raw) } > 0 {
@@ -76,7 +76,7 @@ impl Adapters {
         let cause = || {
             format!(
                 "llama.cpp cannot apply it to this model, as with an adapter of tied embeddings: {}",
-                backend::failure()
+                backend::take_error()
             )
         };
         if is_applied { Ok(()) } else { Err(Error::Lora { path: self.paths.join(", ").into(), cause: cause() }) }
@@ -101,7 +101,7 @@ impl ControlVector {
         // SAFETY: the path and the list outlive the call.
         match unsafe { shim::tl_control_vector(path.as_ptr(), (&raw mut read).cast(), Some(take)) } {
             true => Ok(read),
-            false => Err(backend::failure()),
+            false => Err(backend::take_error()),
         }
     }
 

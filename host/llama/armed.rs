@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::tap::shielded;
+use super::tap::catch_panic;
 use super::{Error, Phase, Row, Session, Tap, Token};
 
 impl Session {
@@ -47,7 +47,7 @@ impl<T: Tap> Armed<'_, T> {
 
     fn prepare(&mut self) -> Result<usize, Error> {
         let graph = self.session.graph()?;
-        shielded(|| self.tap.prepare(graph))
+        catch_panic(|| self.tap.prepare(graph))
     }
 }
 

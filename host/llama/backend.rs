@@ -14,7 +14,7 @@ struct Log {
     line: String,
     level: sys::ggml_log_level,
     errors: Vec<String>,
-    is_demoted: bool,
+    is_quiet: bool,
 }
 
 thread_local! {
@@ -37,11 +37,11 @@ pub(super) fn enter() {
 /// Fails if llama.cpp has logged an error on this thread since [`enter`]. That is all that Metal does when the GPU
 /// has failed, and the tensors then hold what an earlier pass left there.
 pub(super) fn check_log() -> Result<(), String> {
-    if LOG.with_borrow(|log| log.errors.is_empty()) { Ok(()) } else { Err(failure()) }
+    if LOG.with_borrow(|log| log.errors.is_empty()) { Ok(()) } else { Err(take_error()) }
 }
 
 /// Why the last call on this thread failed: what it threw, or else what it logged.
-pub(super) fn failure() -> String {
+pub(super) fn take_error() -> String {
     // SAFETY: the shim returns a C string that lives until its next call on this thread.
     let thrown = unsafe { text(shim::tl_take_error()) };
     let logged = LOG.with_borrow_mut(|log| std::mem::take(&mut log.errors));
@@ -53,10 +53,10 @@ pub(super) fn failure() -> String {
 }
 
 /// Logs at the debug level all that llama.cpp says during a call that may well fail.
-pub(super) fn demoted<T>(call: impl FnOnce() -> T) -> T {
-    let was = LOG.with_borrow_mut(|log| std::mem::replace(&mut log.is_demoted, true));
+pub(super) fn quietly<T>(call: impl FnOnce() -> T) -> T {
+    let was = LOG.with_borrow_mut(|log| std::mem::replace(&mut log.is_quiet, true));
     let result = call();
-    LOG.with_borrow_mut(|log| log.is_demoted = was);
+    LOG.with_borrow_mut(|log| log.is_quiet = was);
     result
 }
 
@@ -96,7 +96,7 @@ impl Log {
         }
         match self.level {
             _ if line.is_empty() => {}
-            _ if self.is_demoted => tracing::debug!(target: "llama_cpp", "{line}"),
+            _ if self.is_quiet => tracing::debug!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_ERROR => tracing::error!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_WARN => tracing::warn!(target: "llama_cpp", "{line}"),
             sys::GGML_LOG_LEVEL_INFO => tracing::info!(target: "llama_cpp", "{line}"),

@@ -72,7 +72,7 @@ pub(super) struct Batch {
     /// Empty unless the rows are media.
     values: Vec<f32>,
     /// Every row's first coordinate, then every row's second, and so on.
-    places: Vec<i32>,
+    coords: Vec<i32>,
     kept: Vec<i8>,
     counts: Vec<i32>,
     _ids: Vec<Vec<i32>>,
@@ -82,13 +82,13 @@ pub(super) struct Batch {
 
 impl Batch {
     /// The rows are all tokens or all media, and each has its place.
-    pub fn new(rows: &[Row], places: &[[i32; 4]]) -> Self {
+    pub fn new(rows: &[Row], coords: &[[i32; 4]]) -> Self {
         let mut ids: Vec<Vec<_>> = rows.iter().map(|row| row.sequences.iter().map(|&id| id as i32).collect()).collect();
         let media = || rows.iter().filter_map(|row| row.media.as_ref());
         Self {
             tokens: rows.iter().map(|row| row.token).collect(),
             values: media().flat_map(MediaRow::values).copied().collect(),
-            places: (0..4).flat_map(|axis| places.iter().map(move |place| place[axis])).collect(),
+            coords: (0..4).flat_map(|axis| coords.iter().map(move |place| place[axis])).collect(),
             kept: rows.iter().map(|row| i8::from(row.keep > Keep::Cache)).collect(),
             counts: rows.iter().map(|row| row.sequences.len() as i32).collect(),
             id_lists: ids.iter_mut().map(Vec::as_mut_ptr).chain([ptr::null_mut()]).collect(),
@@ -104,7 +104,7 @@ impl Batch {
             n_tokens: self.tokens.len() as i32,
             token: if is_media { ptr::null_mut() } else { self.tokens.as_mut_ptr() },
             embd: if is_media { self.values.as_mut_ptr() } else { ptr::null_mut() },
-            pos: self.places.as_mut_ptr(),
+            pos: self.coords.as_mut_ptr(),
             n_seq_id: self.counts.as_mut_ptr(),
             seq_id: self.id_lists.as_mut_ptr(),
             logits: self.kept.as_mut_ptr(),

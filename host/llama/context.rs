@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::arithmetic::prepare_node;
 use super::batch::Batch;
-use super::tap::{Active, Slot, trampoline};
+use super::tap::{ActiveTap, TapCell, trampoline};
 use super::transfer::Transfers;
 use super::{Arithmetic, Error, Keep, Kernels, Memory, Model, Precision, Row, backend, shim, sys};
 
@@ -29,9 +29,9 @@ pub(super) struct Sizes {
 
 pub(super) struct Context {
     raw: NonNull<sys::llama_context>,
-    pool: Rc<Pool>,
+    pool: Rc<ThreadPool>,
     /// An `Rc` only because its address is in C's hands, which a `Box` does not allow.
-    slot: Rc<Slot>,
+    tap_cell: Rc<TapCell>,
     transfers: Rc<Transfers>,
     pub model: Model,
 }
@@ -55,7 +55,7 @@ impl Context {
     }
 
     /// A context that drafts for this one, on its threads. It must be dropped first.
-    pub fn helper(&self, model: &Model, sizes: Sizes, is_mtp: bool) -> Result<Self, Error> {
+    pub fn for_draft(&self, model: &Model, sizes: Sizes, is_mtp: bool) -> Result<Self, Error> {
         Self::create(model, sizes, Some(self), |params| {
             if is_mtp {
                 (params.ctx_type, params.ctx_other) = (sys::LLAMA_CONTEXT_TYPE_MTP, self.as_raw());
@@ -70,7 +70,7 @@ impl Context {
         adjust: impl FnOnce(&mut sys::llama_context_params),
     ) -> Result<Self, Error> {
         backend::enter();
-        let slot = Rc::new(Slot::empty());
+        let tap_cell = Rc::new(TapCell::empty());
         // SAFETY: takes no arguments.
         let mut params = unsafe { sys::llama_context_default_params() };
         params.n_ctx = sizes.cache as u32;
@@ -91,22 +91,22 @@ impl Context {
             (Precision::Fast, Kernels::Tapline) => on_node::<false, true>,
             (Precision::Fast, Kernels::Stock) => on_node::<false, false>,
         });
-        params.cb_eval_user_data = slot.user_data();
+        params.cb_eval_user_data = tap_cell.user_data();
         sizes.arithmetic.configure(target.map_or(model, |target| &target.model), &mut params);
         adjust(&mut params);
 
         // SAFETY: the model and the slot are stored beside the context, and dropped after it.
-        let raw = backend::demoted(|| unsafe { shim::tl_context_new(model.as_raw(), params) });
-        let raw = NonNull::new(raw).ok_or_else(|| Error::Session(backend::failure()))?;
+        let raw = backend::quietly(|| unsafe { shim::tl_context_new(model.as_raw(), params) });
+        let raw = NonNull::new(raw).ok_or_else(|| Error::Session(backend::take_error()))?;
         // SAFETY: the thread count is within ggml's limit, and the pool is freed after the context.
         let pool = unsafe {
             let mut params = sys::ggml_threadpool_params_default(params.n_threads.max(params.n_threads_batch));
             let pool =
-                target.map_or_else(|| Rc::new(Pool(sys::ggml_threadpool_new(&mut params))), |it| it.pool.clone());
+                target.map_or_else(|| Rc::new(ThreadPool(sys::ggml_threadpool_new(&mut params))), |it| it.pool.clone());
             sys::llama_attach_threadpool(raw.as_ptr(), pool.0, pool.0);
             pool
         };
-        let context = Self { raw, pool, slot, transfers: Rc::default(), model: model.clone() };
+        let context = Self { raw, pool, tap_cell, transfers: Rc::default(), model: model.clone() };
         // SAFETY: the context is this model's.
         unsafe { model.adapters().apply(context.as_raw()) }.map(|()| context)
     }
@@ -156,7 +156,7 @@ impl Context {
         &mut self,
         batch: &mut Batch,
         narrow: Option<(&[Row], &mut Vec<f32>)>,
-        mut tap: Option<&mut Active<'_>>,
+        mut tap: Option<&mut ActiveTap<'_>>,
     ) -> Result<bool, Error> {
         backend::enter();
         let (raw, vocab) = (self.as_raw(), self.model.vocab_size());
@@ -182,7 +182,7 @@ impl Context {
         let status = match &mut tap {
             Some(active) => {
                 active.context = Some((self.raw, self.transfers.clone()));
-                self.slot.lend(active, decode)
+                self.tap_cell.lend(active, decode)
             }
             None => decode(),
         };
@@ -191,7 +191,7 @@ impl Context {
             (_, Some(error)) => Err(error),
             (0, None) => arrived.and_then(|()| backend::check_log().map_err(Error::Decode)).map(|()| true),
             (1, None) => Ok(false),
-            _ => Err(Error::Decode(backend::failure())),
+            _ => Err(Error::Decode(backend::take_error())),
         }
     }
 
@@ -244,7 +244,7 @@ impl Context {
 unsafe extern "C" fn on_node<const IS_EXACT: bool, const HAS_OUR_KERNELS: bool>(
     node: *mut sys::ggml_tensor,
     ask: bool,
-    slot: *mut c_void,
+    tap_cell: *mut c_void,
 ) -> bool {
     let precision = if IS_EXACT { Precision::Exact } else { Precision::Fast };
     // SAFETY: the caller's contract. While ggml asks about a node, it has yet to compute it, and the inputs are set.
@@ -252,17 +252,17 @@ unsafe extern "C" fn on_node<const IS_EXACT: bool, const HAS_OUR_KERNELS: bool>(
         if ask {
             prepare_node(node, precision, if HAS_OUR_KERNELS { Kernels::Tapline } else { Kernels::Stock });
         }
-        trampoline(node, ask, slot)
+        trampoline(node, ask, tap_cell)
     }
 }
 
 /// # Safety
 /// As for [`on_node`].
-unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, slot: *mut c_void) -> bool {
+unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, tap_cell: *mut c_void) -> bool {
     // SAFETY: the caller's contract. Every backend passes over a node that lacks the flag.
     unsafe {
         (*node).flags &= !(sys::GGML_TENSOR_FLAG_COMPUTE as i32);
-        on_node::<true, true>(node, ask, slot)
+        on_node::<true, true>(node, ask, tap_cell)
     }
 }
 
@@ -274,9 +274,9 @@ impl Drop for Context {
 }
 
 /// Without a pool, ggml starts its threads anew after every tensor that a tap reads.
-struct Pool(*mut sys::ggml_threadpool);
+struct ThreadPool(*mut sys::ggml_threadpool);
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         // SAFETY: every context that it was attached to held it, and is gone.
         unsafe { sys::ggml_threadpool_free(self.0) }

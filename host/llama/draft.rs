@@ -39,7 +39,7 @@ impl Draft {
     }
 
     /// The second context's sizes, given the first's.
-    pub(super) fn helper_sizes(&self, sizes: Sizes) -> Sizes {
+    pub(super) fn draft_sizes(&self, sizes: Sizes) -> Sizes {
         let cache = (sizes.cache + sizes.sequences * self.tokens).next_multiple_of(256);
         Sizes { cache, slides: false, rollback: 0, ..sizes }
     }
@@ -54,15 +54,15 @@ impl Draft {
 }
 
 /// The second context, and llama.cpp's drafting on it.
-pub(super) struct Helper {
+pub(super) struct Speculator {
     raw: NonNull<shim::tl_drafter>,
     pub context: Context,
 }
 
 // SAFETY: plain memory that refers to two contexts, which move with it in one session.
-unsafe impl Send for Helper {}
+unsafe impl Send for Speculator {}
 
-impl Helper {
+impl Speculator {
     /// Checks that the target can take back a draft, and makes a helper if the draft needs one.
     /// That must be dropped before the target.
     pub fn new(draft: &Draft, target: &Context, sizes: Sizes) -> Result<Option<Self>, Error> {
@@ -92,13 +92,14 @@ impl Helper {
             )
         };
         if !fits {
-            return refuse(&backend::failure());
+            return refuse(&backend::take_error());
         } else if rope == sys::LLAMA_ROPE_TYPE_NONE && model.max_context() < target.model.max_context() {
             return refuse("it has fewer positions than the model");
         }
 
-        let context =
-            target.helper(model, draft.helper_sizes(sizes), is_mtp).map_err(|error| Error::Draft(error.to_string()))?;
+        let context = target
+            .for_draft(model, draft.draft_sizes(sizes), is_mtp)
+            .map_err(|error| Error::Draft(error.to_string()))?;
         if !is_mtp && !matches!(context.memory(), Memory::Plain | Memory::Sliding) {
             return refuse("its state cannot be taken back; use a transformer");
         }
@@ -119,14 +120,14 @@ impl Helper {
         backend::enter();
         // SAFETY: the callers store the result beside `context`, and the target outlives both.
         let raw = unsafe { shim::tl_drafter_new(target.as_raw(), context.as_raw(), is_mtp, draft.tokens as i32) };
-        NonNull::new(raw).ok_or_else(|| Error::Draft(backend::failure()))
+        NonNull::new(raw).ok_or_else(|| Error::Draft(backend::take_error()))
     }
 
     /// The target has just decoded this batch, whole, and its rows are of one sequence each.
     pub fn follow(&mut self, batch: &mut Batch) -> Result<(), Error> {
         // SAFETY: the helper is sized like the target, which took the batch.
         let followed = unsafe { shim::tl_drafter_process(self.raw.as_ptr(), batch.as_raw()) };
-        if followed { Ok(()) } else { Err(Error::Draft(backend::failure())) }
+        if followed { Ok(()) } else { Err(Error::Draft(backend::take_error())) }
     }
 
     /// The requests name distinct sequences of the session, each at its end.
@@ -135,7 +136,7 @@ impl Helper {
         // SAFETY: the sequences exist, and each result is as long as it says.
         unsafe {
             if !shim::tl_drafter_draft(self.raw.as_ptr(), requests.as_ptr(), requests.len()) {
-                return Err(Error::Draft(backend::failure()));
+                return Err(Error::Draft(backend::take_error()));
             }
             let result = |request: &shim::tl_draft_request| {
                 let mut count = 0;
@@ -153,7 +154,7 @@ impl Helper {
     }
 }
 
-impl Drop for Helper {
+impl Drop for Speculator {
     fn drop(&mut self) {
         // SAFETY: it is ours, and goes before the contexts that it refers to.
         unsafe { shim::tl_drafter_free(self.raw.as_ptr()) }

@@ -20,7 +20,7 @@ const CUDA_SMALL_BATCH: usize = 16;
 
 /// What a trial context took, and what its pass showed.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Measured {
+pub(super) struct TrialMemory {
     cells: u64,
     tokens: u64,
     cache: u64,
@@ -36,7 +36,7 @@ pub(super) struct Measured {
     host_matrix: u64,
 }
 
-impl Measured {
+impl TrialMemory {
     pub fn new(sizes: Sizes, buffers: shim::tl_buffers) -> Self {
         let [cells, tokens, cache, window, compute] =
             [sizes.cache, sizes.ubatch, buffers.cache, buffers.window, buffers.compute].map(|it| it as u64);
@@ -75,11 +75,11 @@ pub(super) struct Footprint {
     state: u64,
     /// The buffers for one token of a pass.
     token: u64,
-    long: Measured,
+    long: TrialMemory,
 }
 
 impl Footprint {
-    pub fn new(short: &Measured, long: &Measured) -> Self {
+    pub fn new(short: &TrialMemory, long: &TrialMemory) -> Self {
         let cell = long.cache.saturating_sub(short.cache).div_ceil(long.cells - short.cells);
         Self {
             cell,
@@ -141,7 +141,7 @@ impl SessionOptions {
     pub(crate) fn planned_bytes(&self, model: &Model, computes_logits: bool) -> Result<u64, Error> {
         let (_, sizes) = self.resolve(model)?;
         let own = model.graph_for(sizes.arithmetic)?.footprint();
-        let drafting = match self.draft.as_ref().map(|draft| (&draft.drafter, draft.helper_sizes(sizes))) {
+        let drafting = match self.draft.as_ref().map(|draft| (&draft.drafter, draft.draft_sizes(sizes))) {
             None | Some((Drafter::Ngram, _)) => 0,
             Some((Drafter::Model(helper), sizes)) => {
                 let footprint = helper.graph_for(sizes.arithmetic)?.footprint();

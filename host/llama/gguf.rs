@@ -114,7 +114,7 @@ struct Header {
 impl Header {
     fn new() -> Result<Self, Error> {
         // SAFETY: takes no arguments.
-        let raw = NonNull::new(unsafe { sys::gguf_init_empty() }).ok_or_else(|| Error::Gguf(backend::failure()))?;
+        let raw = NonNull::new(unsafe { sys::gguf_init_empty() }).ok_or_else(|| Error::Gguf(backend::take_error()))?;
         Ok(Self { raw, names: HashSet::new() })
     }
 

@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use super::batch::Batch;
 use super::context::{Context, Sizes};
-use super::footprint::{Footprint, Measured};
-use super::tap::Active;
+use super::footprint::{Footprint, TrialMemory};
+use super::tap::ActiveTap;
 use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Op, Row, Tap, TapError, Tensor, backend, sys};
 
 /// How to recognise a node in any pass.
@@ -111,22 +111,23 @@ impl Graph {
             let (sequences, threads, threads_batch) = (1, 1, 1);
             Sizes { cache, arithmetic, slides: false, ubatch, kept, sequences, threads, threads_batch, rollback: 0 }
         };
-        let (memory, short) = Trial::run(model, sizes(256, longest.div_ceil(2).min(7), 7), 3)?;
+        let (memory, short) = TrialPass::run(model, sizes(256, longest.div_ceil(2).min(7), 7), 3)?;
         let tokens = longest.min(263);
         let outputs = if memory == Memory::Bidirectional { tokens } else { 5 };
-        let (_, long) = Trial::run(model, sizes(512, tokens, outputs), 5)?;
+        let (_, long) = TrialPass::run(model, sizes(512, tokens, outputs), 5)?;
         let footprint = Footprint::new(&short.measured, &long.measured);
-        let long_shapes: HashMap<_, _> = long.nodes.iter().map(|seen| (&seen.address, seen.shape)).collect();
+        let long_shapes: HashMap<_, _> = long.nodes.iter().map(|traced| (&traced.address, traced.shape)).collect();
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         let mut nodes = Vec::with_capacity(short.nodes.len());
-        for seen in &short.nodes {
-            let layout = match long_shapes.get(&seen.address) {
-                _ if !seen.is_f32 => Err("does not hold f32 values"),
-                _ if seen.is_rotated => Err("is in a rotated basis, as a quantised cache has it"),
-                Some(&shape) if is_stable(&seen.address.name) => layout((&short, seen.shape), (&long, shape)),
+        for traced in &short.nodes {
+            let layout = match long_shapes.get(&traced.address) {
+                _ if !traced.is_f32 => Err("does not hold f32 values"),
+                _ if traced.is_rotated => Err("is in a rotated basis, as a quantised cache has it"),
+                Some(&shape) if is_stable(&traced.address.name) => layout((&short, traced.shape), (&long, shape)),
                 _ => Err("is not computed for every batch size"),
             };
-            let node = GraphNode { address: seen.address.clone(), op: seen.op, sources: seen.sources.clone(), layout };
+            let node =
+                GraphNode { address: traced.address.clone(), op: traced.op, sources: traced.sources.clone(), layout };
             if let Some(name) = node.name() {
                 by_name.entry(name.to_owned()).or_default().push(nodes.len());
             }
@@ -136,7 +137,7 @@ impl Graph {
     }
 }
 
-fn layout((short, a): (&Trial, [usize; 4]), (long, b): (&Trial, [usize; 4])) -> Result<Layout, &'static str> {
+fn layout((short, a): (&TrialPass, [usize; 4]), (long, b): (&TrialPass, [usize; 4])) -> Result<Layout, &'static str> {
     let refusal = "does not have one row for each token";
     let inner = (0..4).find(|&axis| a[axis] != b[axis]).ok_or(refusal)?;
     let kept_only = match (a[inner], b[inner]) {
@@ -155,17 +156,17 @@ fn is_stable(name: &str) -> bool {
 
 /// A tap that notes every node it is offered.
 #[derive(Default)]
-struct Trial {
+struct TrialPass {
     tokens: usize,
     kept: usize,
-    nodes: Vec<Seen>,
-    measured: Measured,
+    nodes: Vec<TracedNode>,
+    measured: TrialMemory,
     index_of: HashMap<*const sys::ggml_tensor, usize>,
     /// By name, which is all that links an operand on another device to its node.
     latest: HashMap<String, usize>,
 }
 
-struct Seen {
+struct TracedNode {
     raw: *const sys::ggml_tensor,
     address: Address,
     op: Op,
@@ -175,17 +176,17 @@ struct Seen {
     sources: Vec<usize>,
 }
 
-impl Trial {
+impl TrialPass {
     fn run(model: &Model, sizes: Sizes, kept: usize) -> Result<(Memory, Self), Error> {
         let (mut context, tokens) = (Context::dry(model, sizes)?, sizes.ubatch);
         let keep = |index| if index + kept >= tokens { Keep::State } else { Keep::Cache };
         let rows: Vec<_> = (0..tokens).map(|index| Row::new(0, 0, keep(index))).collect();
         let mut batch = Batch::new(&rows, &Vec::from_iter((0..tokens as i32).map(|position| [position; 4])));
-        let measured = Measured::new(sizes, context.buffers());
+        let measured = TrialMemory::new(sizes, context.buffers());
         let mut trial = Self { tokens, kept: kept.min(tokens), measured, ..Self::default() };
-        let mut active = Active::new(&mut trial, false);
+        let mut active = ActiveTap::new(&mut trial, false);
         // SAFETY: the context was sized for these rows, which are within the trained context.
-        if !backend::demoted(|| unsafe { context.pass(&mut batch, None, Some(&mut active)) })? {
+        if !backend::quietly(|| unsafe { context.pass(&mut batch, None, Some(&mut active)) })? {
             return Err(Error::CacheFull(sizes.cache));
         }
         drop(active);
@@ -196,7 +197,7 @@ impl Trial {
     /// llama.cpp rotates values before it quantises them for the cache, and rotates attention's output back.
     /// Given a rotation's operand, this marks the nodes between attention and there.
     fn mark_rotated(&mut self, operand: Option<usize>) {
-        let is_reshape = |seen: &Seen| [sys::GGML_OP_RESHAPE, sys::GGML_OP_CONT].contains(&seen.op.0);
+        let is_reshape = |traced: &TracedNode| [sys::GGML_OP_RESHAPE, sys::GGML_OP_CONT].contains(&traced.op.0);
         let earlier =
             |&node: &usize| self.nodes[node].sources.first().copied().filter(|_| is_reshape(&self.nodes[node]));
         let chain = Vec::from_iter(std::iter::successors(operand, earlier));
@@ -209,17 +210,17 @@ impl Trial {
     /// The graph must still be alive.
     fn number_repeats(&mut self) {
         let mut by_path: HashMap<Vec<(Op, usize)>, Vec<usize>> = HashMap::new();
-        for (index, seen) in self.nodes.iter().enumerate() {
-            by_path.entry(seen.address.path.clone()).or_default().push(index);
+        for (index, traced) in self.nodes.iter().enumerate() {
+            by_path.entry(traced.address.path.clone()).or_default().push(index);
         }
         for (path, members) in by_path {
             let mut counts: HashMap<&str, usize> = HashMap::new();
-            for (index, seen) in self.nodes.iter_mut().enumerate() {
+            for (index, traced) in self.nodes.iter_mut().enumerate() {
                 // SAFETY: a context keeps its last graph until its next pass.
-                let Some(name) = Address::follow(&path, Node(unsafe { &*seen.raw })) else { continue };
+                let Some(name) = Address::follow(&path, Node(unsafe { &*traced.raw })) else { continue };
                 let count = counts.entry(name).or_default();
                 if members.binary_search(&index).is_ok() {
-                    seen.address.occurrence = *count;
+                    traced.address.occurrence = *count;
                 }
                 *count += 1;
             }
@@ -246,7 +247,7 @@ fn operands(node: Node<'_>) -> impl Iterator<Item = (usize, Node<'_>)> {
     (0..node.0.src.len()).filter_map(move |operand| Some((operand, node.source(operand)?)))
 }
 
-impl Tap for Trial {
+impl Tap for TrialPass {
     fn wants(&mut self, node: Node<'_>) -> bool {
         let raw = std::ptr::from_ref(node.0);
         let index = |(_, source): (usize, Node)| match source.original() {
@@ -260,7 +261,7 @@ impl Tap for Trial {
         self.measured.note(node, self.latest.contains_key("result_norm"));
         self.index_of.insert(raw, self.nodes.len());
         self.latest.insert(node.name().to_owned(), self.nodes.len());
-        self.nodes.push(Seen {
+        self.nodes.push(TracedNode {
             raw,
             address: locate(node),
             op: node.op(),

@@ -24,7 +24,7 @@ pub enum Signal {
 pub struct Encoded {
     pub(super) values: Vec<f32>,
     /// Each row's four coordinates when the first row is at position 0, and when it is at 1.
-    pub(super) places: Vec<[[i32; 4]; 2]>,
+    pub(super) coords: Vec<[[i32; 4]; 2]>,
     /// The positions that it takes. With M-RoPE that is fewer than its rows.
     pub(super) advance: usize,
     pub(super) is_causal: bool,
@@ -40,7 +40,7 @@ pub struct MediaRow {
 impl Encoded {
     /// The number of rows.
     pub fn count(&self) -> usize {
-        self.places.len()
+        self.coords.len()
     }
 
     /// Whether each row sees only earlier ones. Otherwise all must fit one pass.
@@ -54,8 +54,8 @@ impl Encoded {
     }
 
     /// Each row's coordinates, relative to the first row's position.
-    pub(crate) fn places(&self) -> &[i32] {
-        self.places.as_flattened().as_flattened()
+    pub(crate) fn coords(&self) -> &[i32] {
+        self.coords.as_flattened().as_flattened()
     }
 
     /// A row, if there is such a one.
@@ -71,8 +71,8 @@ impl MediaRow {
     }
 
     /// Its coordinates when the first row is at `start`.
-    pub(super) fn place(&self, start: i32) -> [i32; 4] {
-        let [at_zero, at_one] = self.encoded.places[self.index];
+    pub(super) fn coords(&self, start: i32) -> [i32; 4] {
+        let [at_zero, at_one] = self.encoded.coords[self.index];
         std::array::from_fn(|axis| at_zero[axis] + start * (at_one[axis] - at_zero[axis]))
     }
 

@@ -44,9 +44,9 @@ pub struct ModelOptions {
 
 /// A loaded GGUF model. Clones are cheap, share the weights, and can be sent to other threads.
 #[derive(Clone)]
-pub struct Model(Arc<Loaded>);
+pub struct Model(Arc<ModelData>);
 
-struct Loaded {
+struct ModelData {
     weights: Weights,
     adapters: Adapters,
     path: PathBuf,
@@ -102,14 +102,14 @@ impl Model {
         backend::enter();
         // SAFETY: the path, the null-terminated device list and the shares outlive the call.
         let raw = unsafe { shim::tl_model_load(c_path.as_ptr(), params) };
-        let weights = Weights(NonNull::new(raw).ok_or_else(|| failed(backend::failure()))?);
+        let weights = Weights(NonNull::new(raw).ok_or_else(|| failed(backend::take_error()))?);
         tracing::debug!("loaded a model");
-        // SAFETY: the model is loaded, and `Loaded` keeps it alive as long as its vocabulary.
+        // SAFETY: the model is loaded, and `ModelData` keeps it alive as long as its vocabulary.
         let (vocab, layers, heads) =
             unsafe { (Vocab::of(raw)?, sys::llama_model_n_layer(raw), sys::llama_model_n_layer_nextn(raw)) };
         // llama.cpp counts MTP heads among the last layers, loaded or not.
         let offloaded = offloaded.saturating_sub(heads as u32).max(offloaded.min(1));
-        let model = Self(Arc::new(Loaded {
+        let model = Self(Arc::new(ModelData {
             // SAFETY: nothing else has the model yet.
             adapters: unsafe { Adapters::load(raw, &options.lora) }?,
             weights,

@@ -9,13 +9,13 @@ use super::{backend, shim};
 const BACKENDS: [&str; 2] = ["cuda", "vulkan"];
 
 /// Why a backend's library gave no GPU.
-struct Unused {
+struct LoadFailure {
     why: String,
     /// The machine has no card or no driver, so another copy of the library would do no better.
     lacks_gpu: bool,
 }
 
-impl From<String> for Unused {
+impl From<String> for LoadFailure {
     fn from(why: String) -> Self {
         Self { lacks_gpu: ["libcuda.so", "libvulkan.so"].iter().any(|driver| why.contains(driver)), why }
     }
@@ -27,7 +27,7 @@ pub(super) fn enter_with_gpus() -> &'static [String] {
     let problems = PROBLEMS.get_or_init(|| {
         backend::enter();
         // A backend with no driver logs an error, which is none unless a GPU is asked for.
-        backend::demoted(load_all)
+        backend::quietly(load_all)
     });
     backend::enter();
     problems
@@ -41,7 +41,7 @@ fn load_all() -> Vec<String> {
         let installed = folders.iter().map(|folder| folder.join(&file)).filter(|path| path.is_file());
         let mut problem = None;
         for loaded in installed.map(|path| load(&path)).chain(std::iter::once_with(|| load_embedded(name)).flatten()) {
-            let Unused { why, lacks_gpu } = loaded.err()?;
+            let LoadFailure { why, lacks_gpu } = loaded.err()?;
             let said = problem.insert(format!("the {name} backend {why}"));
             if lacks_gpu {
                 tracing::info!("{said}");
@@ -66,22 +66,22 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     named.into_iter().chain(beside.into_iter().flatten())
 }
 
-fn load(path: &Path) -> Result<(), Unused> {
+fn load(path: &Path) -> Result<(), LoadFailure> {
     // SAFETY: the path is a C string, and the library is one that was installed for tapline.
     match unsafe { shim::tl_backend_load(backend::c_path(path)?.as_ptr(), Some(backend::on_log)) } {
         shim::TL_LOAD_DONE => Ok(()),
         shim::TL_LOAD_NO_DEVICE => {
             let why = "found no GPU; check its driver, and see the log with TAPLINE_LOG=debug".into();
-            Err(Unused { why, lacks_gpu: true })
+            Err(LoadFailure { why, lacks_gpu: true })
         }
         shim::TL_LOAD_FOREIGN => Err(format!("in {} was built for another version of tapline", path.display()).into()),
-        _ => Err(format!("cannot be loaded: {}", backend::failure()).into()),
+        _ => Err(format!("cannot be loaded: {}", backend::take_error()).into()),
     }
 }
 
 /// Loads the library that a Cargo feature built into the program. Returns None if there is none of this name.
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
-fn load_embedded(name: &str) -> Option<Result<(), Unused>> {
+fn load_embedded(name: &str) -> Option<Result<(), LoadFailure>> {
     use std::io::Write;
     use std::os::fd::IntoRawFd;
 
@@ -101,6 +101,6 @@ fn load_embedded(name: &str) -> Option<Result<(), Unused>> {
 }
 
 #[cfg(not(any(feature = "cuda", feature = "vulkan")))]
-fn load_embedded(_: &str) -> Option<Result<(), Unused>> {
+fn load_embedded(_: &str) -> Option<Result<(), LoadFailure>> {
     None
 }

@@ -105,8 +105,8 @@ impl WeightSizes {
         let mut listed = Listed::new();
         backend::enter();
         // SAFETY: the path and the list outlive the call.
-        if !backend::demoted(|| unsafe { shim::tl_list_weights(path.as_ptr(), (&raw mut listed).cast(), Some(take)) }) {
-            backend::failure();
+        if !backend::quietly(|| unsafe { shim::tl_list_weights(path.as_ptr(), (&raw mut listed).cast(), Some(take)) }) {
+            backend::take_error();
             return None;
         }
 

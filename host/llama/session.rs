@@ -2,9 +2,9 @@
 
 use super::batch::{Batch, first_pass};
 use super::context::{Context, Sizes};
-use super::draft::{self, Helper};
-use super::sequence::Sequence;
-use super::tap::{Active, shielded};
+use super::draft::{self, Speculator};
+use super::slot_state::SlotState;
+use super::tap::{ActiveTap, catch_panic};
 use super::{
     Draft, Encoded, Error, Graph, Keep, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, shim, sys,
 };
@@ -15,7 +15,7 @@ use super::{
 /// model's memory cannot be rewound, resets its sequences.
 pub struct Session {
     /// First, because it refers to the context.
-    pub(super) helper: Option<Helper>,
+    pub(super) speculator: Option<Speculator>,
     pub(super) context: Context,
     draft: Option<Draft>,
     limit: usize,
@@ -24,7 +24,7 @@ pub struct Session {
     can_exit_early: bool,
     /// Whether rows with [`Keep::State`] stay out of the output head.
     narrows_head: bool,
-    pub(super) sequences: Vec<Sequence>,
+    pub(super) sequences: Vec<SlotState>,
     /// The rows of the last decode that asked for logits, and those logits end to end.
     logit_rows: Vec<usize>,
     logits: Vec<f32>,
@@ -35,18 +35,19 @@ impl Session {
     pub fn new(model: &Model, options: &SessionOptions) -> Result<Self, Error> {
         let (limit, sizes) = options.resolve(model)?;
         let context = Context::new(model, sizes)?;
-        let helper = options.draft.as_ref().map(|draft| Helper::new(draft, &context, sizes)).transpose()?.flatten();
+        let speculator =
+            options.draft.as_ref().map(|draft| Speculator::new(draft, &context, sizes)).transpose()?.flatten();
         // On one GPU that holds every layer, the only other split is the embedding lookup, which comes first.
         let on_one_gpu = model.gpus().len() == 1 && model.is_offloaded();
         Ok(Self {
             limit,
             sizes,
             memory: context.memory(),
-            can_exit_early: context.splits() <= 1 + usize::from(on_one_gpu) && helper.is_none(),
+            can_exit_early: context.splits() <= 1 + usize::from(on_one_gpu) && speculator.is_none(),
             narrows_head: false,
             draft: options.draft.clone(),
-            helper,
-            sequences: vec![Sequence::default(); sizes.sequences],
+            speculator,
+            sequences: vec![SlotState::default(); sizes.sequences],
             logit_rows: Vec::new(),
             logits: Vec::new(),
             context,
@@ -133,13 +134,16 @@ impl Session {
     pub(crate) fn wipe(&mut self) -> Result<(), Error> {
         self.clear(true);
         (self.narrows_head, self.logits) = (false, Vec::new());
-        self.helper.iter_mut().zip(&self.draft).try_for_each(|(helper, draft)| helper.restart(draft, &self.context))
+        self.speculator
+            .iter_mut()
+            .zip(&self.draft)
+            .try_for_each(|(speculator, draft)| speculator.restart(draft, &self.context))
     }
 
     fn clear(&mut self, zero: bool) {
         self.context.clear(zero);
-        self.helper.iter_mut().for_each(|helper| helper.context.clear(zero));
-        self.sequences.fill(Sequence::default());
+        self.speculator.iter_mut().for_each(|speculator| speculator.context.clear(zero));
+        self.sequences.fill(SlotState::default());
         self.logit_rows.clear();
     }
 
@@ -149,7 +153,9 @@ impl Session {
         let held = self.position(sequence)?;
         match length {
             1.. if length >= held => Ok(()),
-            1.. if !self.is_whole(sequence) => Err(Error::Decode("this sequence cannot be rewound; reset it".into())),
+            1.. if !self.has_all_tokens(sequence) => {
+                Err(Error::Decode("this sequence cannot be rewound; reset it".into()))
+            }
             _ => self.cut(sequence, length),
         }
     }
@@ -157,7 +163,7 @@ impl Session {
     /// Makes `to` hold the first `length` tokens of `from`, in the same cells of the cache. The
     /// [`Memory`] must allow it, and the session must not draft with a second model.
     pub fn fork(&mut self, from: usize, to: usize, length: usize) -> Result<(), Error> {
-        let is_sound = length <= self.position(from)? && from != to && self.can_share() && self.is_whole(from);
+        let is_sound = length <= self.position(from)? && from != to && self.can_share() && self.has_all_tokens(from);
         let end = self.sequences[from].position(length).filter(|_| is_sound);
         let end =
             end.ok_or_else(|| Error::Decode(format!("cannot fork {length} tokens from sequence {from} to {to}")))?;
@@ -198,8 +204,8 @@ impl Session {
                 most: most as i32,
             });
         }
-        let mut drafts = match &mut self.helper {
-            Some(helper) => helper.draft(&requests)?,
+        let mut drafts = match &mut self.speculator {
+            Some(speculator) => speculator.draft(&requests)?,
             None => sequences.iter().map(|&(_, tokens, most)| draft::ngram(tokens, most.min(longest))).collect(),
         };
         for draft in &mut drafts {
@@ -213,7 +219,7 @@ impl Session {
         let held = self.position(sequence)?;
         let start = self.sequences[sequence].draft_start.filter(|&start| start <= length && length < held);
         let start = start.ok_or_else(|| Error::Draft(format!("sequence {sequence} has none to reject")))?;
-        self.helper.iter_mut().for_each(|helper| helper.accept(sequence, length - start));
+        self.speculator.iter_mut().for_each(|speculator| speculator.accept(sequence, length - start));
         self.cut(sequence, length)
     }
 
@@ -221,18 +227,18 @@ impl Session {
         let position = self.sequences[sequence].position(length).filter(|&from| self.context.remove(sequence, from));
         let position =
             position.ok_or_else(|| Error::Decode(format!("cannot cut sequence {sequence} to {length} tokens")))?;
-        self.helper.iter_mut().for_each(|helper| _ = helper.context.remove(sequence, position));
+        self.speculator.iter_mut().for_each(|speculator| _ = speculator.context.remove(sequence, position));
         self.sequences[sequence] = self.sequences[sequence].prefix(length);
         self.logit_rows.clear();
         Ok(())
     }
 
     fn can_share(&self) -> bool {
-        matches!(self.memory, Memory::Plain | Memory::Sliding) && self.helper.is_none()
+        matches!(self.memory, Memory::Plain | Memory::Sliding) && self.speculator.is_none()
     }
 
     /// Whether the cache still has every token of an existing sequence.
-    fn is_whole(&mut self, sequence: usize) -> bool {
+    fn has_all_tokens(&mut self, sequence: usize) -> bool {
         // SAFETY: the sequence exists.
         let first = |memory| unsafe { sys::llama_memory_seq_pos_min(memory, sequence as i32) };
         self.memory == Memory::Plain || self.memory == Memory::Sliding && self.context.with_memory(first) <= 0
@@ -294,7 +300,7 @@ impl Session {
     }
 
     pub(super) fn run(&mut self, rows: &[Row], phase: Phase, mut tap: Option<&mut dyn Tap>) -> Result<(), Error> {
-        let (places, after) = self.place(rows)?;
+        let (coords, after) = self.check_rows(rows)?;
         let before = std::mem::replace(&mut self.sequences, after);
         self.logit_rows.clear();
         self.logits.clear();
@@ -308,7 +314,7 @@ impl Session {
             let end =
                 offset + first_pass(runs.next().unwrap_or_default(), self.memory, self.sizes.ubatch, self.kept_limit());
             let pass = Pass { rows: &rows[offset..end], offset, phase };
-            if let Err(error) = self.pass(pass, &places[offset..end], &mut tap) {
+            if let Err(error) = self.pass(pass, &coords[offset..end], &mut tap) {
                 self.undo(&before)?;
                 return Err(error);
             }
@@ -319,12 +325,12 @@ impl Session {
 
     /// Gives each row its coordinates, and checks all that llama.cpp would abort on or misread.
     /// Also returns the sequences as they will be afterwards.
-    fn place(&self, rows: &[Row]) -> Result<(Vec<[i32; 4]>, Vec<Sequence>), Error> {
+    fn check_rows(&self, rows: &[Row]) -> Result<(Vec<[i32; 4]>, Vec<SlotState>), Error> {
         let refuse = |why: &str| Err(Error::Decode(why.to_owned()));
         if rows.is_empty() {
             return refuse("there are no tokens");
         }
-        let (mut sequences, mut places) = (self.sequences.clone(), Vec::with_capacity(rows.len()));
+        let (mut sequences, mut coords) = (self.sequences.clone(), Vec::with_capacity(rows.len()));
         for (index, row) in rows.iter().enumerate() {
             match &row.media {
                 None => self.model().check_token(row.token)?,
@@ -349,14 +355,14 @@ impl Session {
                 }
                 place = sequences[sequence].push(row);
             }
-            places.push(place.ok_or(Error::Decode("media must be decoded whole".into()))?);
+            coords.push(place.ok_or(Error::Decode("media must be decoded whole".into()))?);
         }
         for (after, before) in sequences.iter_mut().zip(&self.sequences) {
             after.draft_start = before.draft_start.filter(|&start| start == before.length + 1);
         }
         match sequences.iter().map(|sequence| sequence.length).max() {
             Some(tokens) if tokens > self.limit => Err(Error::ContextFull { tokens, context: self.limit }),
-            _ => Ok((places, sequences)),
+            _ => Ok((coords, sequences)),
         }
     }
 
@@ -380,22 +386,22 @@ impl Session {
         }
     }
 
-    fn pass(&mut self, pass: Pass<'_>, places: &[[i32; 4]], tap: &mut Option<&mut dyn Tap>) -> Result<(), Error> {
+    fn pass(&mut self, pass: Pass<'_>, coords: &[[i32; 4]], tap: &mut Option<&mut dyn Tap>) -> Result<(), Error> {
         if let Some(tap) = tap {
-            shielded(|| {
+            catch_panic(|| {
                 tap.begin(pass);
                 Ok(())
             })?;
         }
-        let mut active = tap.as_mut().map(|tap| Active::new(*tap, self.can_exit_early));
-        let mut batch = Batch::new(pass.rows, places);
+        let mut active = tap.as_mut().map(|tap| ActiveTap::new(*tap, self.can_exit_early));
+        let mut batch = Batch::new(pass.rows, coords);
         if self.sizes.slides {
             self.context.slide();
         }
         let (is_narrow, start) =
             (self.narrows_head && pass.rows.iter().any(|row| row.keep == Keep::State), self.logits.len());
         let narrow = is_narrow.then_some((pass.rows, &mut self.logits));
-        // SAFETY: `first_pass` cut the rows to the sizes, and `place` held positions to the limit.
+        // SAFETY: `first_pass` cut the rows to the sizes, and `check_rows` held positions to the limit.
         let had_room = unsafe { self.context.pass(&mut batch, narrow, active.as_mut()) };
         let exited = active.is_some_and(|active| active.exited);
         for &sequence in pass.rows.iter().flat_map(|row| &row.sequences) {
@@ -405,9 +411,9 @@ impl Session {
             return Err(Error::CacheFull(self.cache()));
         }
         if let Some(tap) = tap {
-            shielded(|| tap.end())?;
+            catch_panic(|| tap.end())?;
         }
-        self.helper.iter_mut().try_for_each(|helper| helper.follow(&mut batch))?;
+        self.speculator.iter_mut().try_for_each(|speculator| speculator.follow(&mut batch))?;
 
         let (size, mut end) = (self.model().vocab_size(), start);
         for (index, row) in pass.rows.iter().enumerate().filter(|(_, row)| row.keep == Keep::Logits) {
@@ -428,7 +434,7 @@ impl Session {
         Ok(())
     }
 
-    fn undo(&mut self, before: &[Sequence]) -> Result<(), Error> {
+    fn undo(&mut self, before: &[SlotState]) -> Result<(), Error> {
         for (sequence, was) in before.iter().enumerate() {
             if self.sequences[sequence].length != was.length {
                 self.sequences[sequence].stale = was.stale;

@@ -4,14 +4,14 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 
 use super::context::Context;
-use super::sequence::Sequence;
+use super::slot_state::SlotState;
 use super::{Error, Session, backend, shim};
 
 /// All that a session's sequences hold. The caches are in temporary files, so that the old session
 /// can be freed before the new one takes its memory.
 pub(crate) struct Snapshot {
     caches: Vec<File>,
-    sequences: Vec<Sequence>,
+    sequences: Vec<SlotState>,
 }
 
 impl Session {
@@ -26,10 +26,10 @@ impl Session {
             backend::enter();
             // SAFETY: the context is idle, and the file is open.
             let is_saved = unsafe { shim::tl_context_save(context.as_raw(), file.as_raw_fd()) };
-            if is_saved { Ok(file) } else { Err(backend::failure()) }
+            if is_saved { Ok(file) } else { Err(backend::take_error()) }
         };
         let caches =
-            backend::demoted(|| self.contexts().map(save).collect::<Result<_, _>>()).map_err(Error::Session)?;
+            backend::quietly(|| self.contexts().map(save).collect::<Result<_, _>>()).map_err(Error::Session)?;
         Ok(Snapshot { caches, sequences: self.sequences.iter().map(|it| it.prefix(it.length)).collect() })
     }
 
@@ -40,16 +40,16 @@ impl Session {
             backend::enter();
             // SAFETY: the context is idle, and the file is open. llama.cpp checks the file against the context.
             let is_loaded = unsafe { shim::tl_context_restore(context.as_raw(), file.as_raw_fd()) };
-            if is_loaded { Ok(()) } else { Err(backend::failure()) }
+            if is_loaded { Ok(()) } else { Err(backend::take_error()) }
         };
-        let loaded = backend::demoted(|| self.contexts().zip(&snapshot.caches).try_for_each(load));
+        let loaded = backend::quietly(|| self.contexts().zip(&snapshot.caches).try_for_each(load));
         self.sequences.iter_mut().zip(&snapshot.sequences).for_each(|(ours, theirs)| ours.clone_from(theirs));
         loaded.map_err(Error::Session).inspect_err(|_| self.reset_all())
     }
 
     /// Its own context, and then the one that drafts.
     pub(super) fn contexts(&self) -> impl Iterator<Item = &Context> {
-        std::iter::once(&self.context).chain(self.helper.iter().map(|helper| &helper.context))
+        std::iter::once(&self.context).chain(self.speculator.iter().map(|speculator| &speculator.context))
     }
 }
 

@@ -72,7 +72,7 @@ pub trait Tap {
 }
 
 /// A tap for the length of one graph evaluation, and what became of it.
-pub(super) struct Active<'tap> {
+pub(super) struct ActiveTap<'tap> {
     tap: &'tap mut dyn Tap,
     may_exit: bool,
     /// The context that computes the pass, if there is one, and its copies from a GPU.
@@ -83,7 +83,7 @@ pub(super) struct Active<'tap> {
     pub(super) failure: Option<Error>,
 }
 
-impl<'tap> Active<'tap> {
+impl<'tap> ActiveTap<'tap> {
     pub(super) fn new(tap: &'tap mut dyn Tap, may_exit: bool) -> Self {
         Self { tap, may_exit, context: None, began_on_host: None, exited: false, failure: None }
     }
@@ -112,7 +112,7 @@ impl<'tap> Active<'tap> {
 
     /// Returns whether the tap wants the node.
     fn ask(&mut self, node: Node<'_>) -> Result<bool, Error> {
-        let is_wanted = shielded(|| Ok(self.tap.wants(node)))?;
+        let is_wanted = catch_panic(|| Ok(self.tap.wants(node)))?;
         if let Some((context, transfers)) = self.context.as_ref().filter(|_| is_wanted) {
             // SAFETY: the context is the one that is calling us about this node.
             unsafe { transfers.skip_wait(context.as_ptr(), node) }?;
@@ -124,7 +124,7 @@ impl<'tap> Active<'tap> {
     fn show(&mut self, node: Node<'_>) -> Result<bool, Error> {
         backend::check_log().map_err(Error::Decode)?;
         let tensor = Tensor(node, self.context.as_ref().map(|(_, transfers)| &**transfers));
-        let exits = shielded(|| self.tap.read(&tensor))? == Flow::Exit && self.may_exit;
+        let exits = catch_panic(|| self.tap.read(&tensor))? == Flow::Exit && self.may_exit;
         // Even if this pass has to go on, an earlier one may have left its upper layers stale.
         self.exited |= exits;
         Ok(!(exits && self.is_in_last_split(node)))
@@ -132,7 +132,7 @@ impl<'tap> Active<'tap> {
 }
 
 /// Calls a tap, turning its error or panic into ours.
-pub(super) fn shielded<T>(call: impl FnOnce() -> Result<T, TapError>) -> Result<T, Error> {
+pub(super) fn catch_panic<T>(call: impl FnOnce() -> Result<T, TapError>) -> Result<T, Error> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(Error::Tap),
         Err(panic) => {
@@ -143,9 +143,9 @@ pub(super) fn shielded<T>(call: impl FnOnce() -> Result<T, TapError>) -> Result<
 }
 
 /// The user data of the trampoline: null, or the tap of the evaluation under way.
-pub(super) struct Slot(std::cell::Cell<*mut c_void>);
+pub(super) struct TapCell(std::cell::Cell<*mut c_void>);
 
-impl Slot {
+impl TapCell {
     pub(super) fn empty() -> Self {
         Self(ptr::null_mut::<c_void>().into())
     }
@@ -155,8 +155,8 @@ impl Slot {
     }
 
     /// Points the slot at `active` while `compute` runs, and no longer, whatever happens.
-    pub(super) fn lend<T>(&self, active: &mut Active<'_>, compute: impl FnOnce() -> T) -> T {
-        struct Clear<'a>(&'a Slot);
+    pub(super) fn lend<T>(&self, active: &mut ActiveTap<'_>, compute: impl FnOnce() -> T) -> T {
+        struct Clear<'a>(&'a TapCell);
         impl Drop for Clear<'_> {
             fn drop(&mut self) {
                 self.0.0.set(ptr::null_mut());
@@ -169,11 +169,11 @@ impl Slot {
 }
 
 /// # Safety
-/// `slot` points to a live [`Slot`], `tensor` to a node of the graph being computed, and the
+/// `tap_cell` points to a live [`TapCell`], `tensor` to a node of the graph being computed, and the
 /// call comes from the thread that lent the slot. With `ask` false, the node has been computed.
-pub(super) unsafe extern "C" fn trampoline(tensor: *mut sys::ggml_tensor, ask: bool, slot: *mut c_void) -> bool {
+pub(super) unsafe extern "C" fn trampoline(tensor: *mut sys::ggml_tensor, ask: bool, tap_cell: *mut c_void) -> bool {
     // SAFETY: the caller's contract. A non-null slot holds the exclusive borrow taken by `lend`.
-    match unsafe { ((*slot.cast::<Slot>()).0.get().cast::<Active<'_>>().as_mut(), tensor.as_ref()) } {
+    match unsafe { ((*tap_cell.cast::<TapCell>()).0.get().cast::<ActiveTap<'_>>().as_mut(), tensor.as_ref()) } {
         (Some(active), Some(tensor)) => active.offer(Node(tensor), ask),
         _ => !ask,
     }
@@ -188,8 +188,8 @@ pub fn observe<T>(
     compute: impl FnOnce(sys::ggml_backend_sched_eval_callback, *mut c_void) -> T,
 ) -> Result<T, Error> {
     modules::enter_with_gpus();
-    let slot = Slot::empty();
-    let mut active = Active::new(tap, true);
-    let result = slot.lend(&mut active, || compute(Some(trampoline), slot.user_data()));
+    let tap_cell = TapCell::empty();
+    let mut active = ActiveTap::new(tap, true);
+    let result = tap_cell.lend(&mut active, || compute(Some(trampoline), tap_cell.user_data()));
     active.failure.map_or(Ok(result), Err)
 }

@@ -157,7 +157,7 @@ impl Rows<'_> {
 
     /// Appends the given rows to `out`. Those that are near each other come from a GPU in one copy.
     pub fn read(&self, rows: impl IntoIterator<Item = usize>, out: &mut Vec<f32>) -> Result<(), Error> {
-        self.read_now(&self.stretches(rows)?, out)
+        self.read_now(&self.ranges(rows)?, out)
     }
 
     /// Like [`read`](Self::read), unless the GPU can go on computing while the rows are copied. Then `out`
@@ -167,39 +167,39 @@ impl Rows<'_> {
         rows: impl IntoIterator<Item = usize>,
         out: &mut Vec<f32>,
     ) -> Result<Option<Later>, Error> {
-        let stretches = self.stretches(rows)?;
+        let ranges = self.ranges(rows)?;
         // SAFETY: the stretches lie between elements of the tensor, which `Tensor::rows` found to lie in its buffer.
-        let queued = self.transfers.map(|it| unsafe { it.queue(self.node, series(&stretches, GAP)) }).transpose()?;
+        let queued = self.transfers.map(|it| unsafe { it.queue(self.node, series(&ranges, GAP)) }).transpose()?;
         match queued.flatten() {
             Some(later) => Ok(Some(later)),
-            None => self.read_now(&stretches, out).map(|()| None),
+            None => self.read_now(&ranges, out).map(|()| None),
         }
     }
 
-    fn read_now(&self, stretches: &[Range<usize>], out: &mut Vec<f32>) -> Result<(), Error> {
+    fn read_now(&self, ranges: &[Range<usize>], out: &mut Vec<f32>) -> Result<(), Error> {
         self.transfers.map_or(Ok(()), Transfers::wait)?;
-        gather(stretches, if self.node.is_on_host() { 0 } else { GAP }, out, |bytes, out| self.fetch(bytes, out));
+        gather(ranges, if self.node.is_on_host() { 0 } else { GAP }, out, |bytes, out| self.fetch(bytes, out));
         Ok(())
     }
 
     /// The bytes that hold these rows, in order.
-    fn stretches(&self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>, Error> {
+    fn ranges(&self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>, Error> {
         let (width, count) = (self.width(), self.count());
         let line = if self.inner == 0 { 1 } else { self.node.shape()[0] };
-        let mut stretches: Vec<Range<usize>> = Vec::new();
+        let mut ranges: Vec<Range<usize>> = Vec::new();
         for row in rows {
             if row >= count {
                 return Err(self.node.error(format!("has {count} rows, so row {row} is out of bounds")));
             }
             for element in (row * width..(row + 1) * width).step_by(line) {
                 let offset = self.offset(element);
-                match stretches.last_mut() {
+                match ranges.last_mut() {
                     Some(last) if last.end == offset => last.end += line * FLOAT,
-                    _ => stretches.push(offset..offset + line * FLOAT),
+                    _ => ranges.push(offset..offset + line * FLOAT),
                 }
             }
         }
-        Ok(stretches)
+        Ok(ranges)
     }
 
     /// Overwrites adjacent rows from `first` on, before anything else is computed from them.
@@ -254,27 +254,22 @@ impl Rows<'_> {
 }
 
 /// Divides stretches of bytes into series that ascend by gaps of at most `gap`. One copy can fetch a series.
-fn series(stretches: &[Range<usize>], gap: usize) -> impl Iterator<Item = &[Range<usize>]> + Clone {
-    stretches.chunk_by(move |a, b| a.start <= b.start && a.end <= b.end && b.start <= a.end + gap)
+fn series(ranges: &[Range<usize>], gap: usize) -> impl Iterator<Item = &[Range<usize>]> + Clone {
+    ranges.chunk_by(move |a, b| a.start <= b.start && a.end <= b.end && b.start <= a.end + gap)
 }
 
 /// Appends stretches of bytes to `out`, with one `fetch` for each series.
-fn gather(
-    stretches: &[Range<usize>],
-    gap: usize,
-    out: &mut Vec<f32>,
-    mut fetch: impl FnMut(Range<usize>, &mut Vec<f32>),
-) {
+fn gather(ranges: &[Range<usize>], gap: usize, out: &mut Vec<f32>, mut fetch: impl FnMut(Range<usize>, &mut Vec<f32>)) {
     let mut span = Vec::new();
-    for series in series(stretches, gap) {
+    for series in series(ranges, gap) {
         let [first, .., last] = series else {
             fetch(series[0].clone(), out);
             continue;
         };
         span.clear();
         fetch(first.start..last.end, &mut span);
-        for stretch in series {
-            out.extend(&span[(stretch.start - first.start) / FLOAT..][..stretch.len() / FLOAT]);
+        for range in series {
+            out.extend(&span[(range.start - first.start) / FLOAT..][..range.len() / FLOAT]);
         }
     }
 }
@@ -285,10 +280,10 @@ mod tests {
 
     #[test]
     fn near_rows_come_in_one_copy_whether_or_not_they_repeat() {
-        let stretches = [1..2, 4..6, 4..6, 9..10, 30..31, 0..1].map(|it| it.start * FLOAT..it.end * FLOAT);
+        let ranges = [1..2, 4..6, 4..6, 9..10, 30..31, 0..1].map(|it| it.start * FLOAT..it.end * FLOAT);
         for (gap, expected) in [(0, 5), (3 * FLOAT, 3), (GAP, 2)] {
             let (mut out, mut copies) = (Vec::new(), 0);
-            gather(&stretches, gap, &mut out, |bytes, out| {
+            gather(&ranges, gap, &mut out, |bytes, out| {
                 copies += 1;
                 out.extend(bytes.step_by(FLOAT).map(|offset| (offset / FLOAT) as f32));
             });

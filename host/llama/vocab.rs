@@ -54,7 +54,7 @@ impl Vocab {
             let mut buffer = vec![0u8; 256];
             let mut piece = |token| loop {
                 match shim::tl_token_to_piece(raw, token, buffer.as_mut_ptr().cast(), buffer.len() as i32) {
-                    shim::TL_THREW => return Err(Error::Tokenize(backend::failure())),
+                    shim::TL_THREW => return Err(Error::Tokenize(backend::take_error())),
                     length @ 0.. => return Ok(buffer[..length as usize].into()),
                     needed => buffer.resize(needed.unsigned_abs() as usize, 0),
                 }
@@ -109,7 +109,7 @@ impl Model {
                 )
             };
             match count {
-                shim::TL_THREW => return Err(Error::Tokenize(backend::failure())),
+                shim::TL_THREW => return Err(Error::Tokenize(backend::take_error())),
                 0.. => return Ok(tokens[..count as usize].to_vec()),
                 _ => tokens.resize(count.unsigned_abs() as usize, 0),
             }

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::Manifest;
 
 /// Keys that make no difference to the rows, and paths, whose content is compared instead.
-const FREE: &[&str] = &[
+const IGNORED_KEYS: &[&str] = &[
     "on_error",
     "output.dir",
     "session.memory",
@@ -64,13 +64,13 @@ impl Manifest {
             (!has_same_plugins, "a plugin's code or files".into()),
         ];
         let mut found = Vec::from_iter(whole.into_iter().filter_map(|(differs, what)| differs.then_some(what)));
-        keys("", &then.pipeline, &now.pipeline, &mut found);
+        diff_keys("", &then.pipeline, &now.pipeline, &mut found);
         found
     }
 }
 
-fn keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
-    let is_free = matches!(
+fn diff_keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
+    let is_ignored = matches!(
         Vec::from_iter(path.split('.'))[..],
         ["plugins", _, "source" | "files" | "limits"]
             | ["steer", _, "vector"]
@@ -81,7 +81,7 @@ fn keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
         if value.is_null() { "not set".into() } else { value.to_string().chars().take(60).collect::<String>() }
     };
     match (then.as_object(), now.as_object()) {
-        _ if is_free || FREE.contains(&path) => {}
+        _ if is_ignored || IGNORED_KEYS.contains(&path) => {}
         // How often makes no difference, but whether does.
         _ if path == "output.checkpoint" && (*then == "false") == (*now == "false") => {}
         _ if let Some((old, new)) = then
@@ -92,7 +92,7 @@ fn keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
             old.iter()
                 .zip(new)
                 .enumerate()
-                .for_each(|(index, (old, new))| keys(&format!("{path}.{index}"), old, new, found));
+                .for_each(|(index, (old, new))| diff_keys(&format!("{path}.{index}"), old, new, found));
         }
         // The order of captures, steerings and plugins is that in which they act.
         (Some(old), Some(new))
@@ -105,7 +105,7 @@ fn keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
         }
         (Some(old), Some(new)) => {
             for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
-                keys(format!("{path}.{key}").trim_start_matches('.'), &then[key], &now[key], found);
+                diff_keys(format!("{path}.{key}").trim_start_matches('.'), &then[key], &now[key], found);
             }
         }
         _ if then != now => found.push(format!("`{path}` (then {}, now {})", show(then), show(now))),

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::SCRATCH;
-use super::log::Log;
+use super::append::AppendFile;
+use super::folder::RESUME_DIR;
 use super::{CaptureInfo, Error, Manifest, RunFolder, npy};
 use crate::engine::{Dtype, Frame, Origin, Outcome};
 
@@ -26,7 +26,7 @@ pub struct Checkpoint {
 impl RunFolder {
     /// The latest checkpoint, if there is one.
     pub fn checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
-        let path = self.path().join(SCRATCH).join("checkpoint.json");
+        let path = self.path().join(RESUME_DIR).join("checkpoint.json");
         match std::fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             bytes => serde_json::from_slice(&bytes.map_err(Error::reading(&path))?).map_err(Error::reading(&path)),
@@ -35,7 +35,7 @@ impl RunFolder {
 
     /// Replaces the checkpoint.
     pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
-        self.write_json(&format!("{SCRATCH}/checkpoint.json"), checkpoint)
+        self.write_json(&format!("{RESUME_DIR}/checkpoint.json"), checkpoint)
     }
 
     /// Removes what is made anew when a run goes on: the manifest, and what the sinks wrote.
@@ -53,7 +53,7 @@ impl RunFolder {
 impl CaptureInfo {
     /// With a file under `.resume` for each that it lacks, so that it can be read back until the run is whole.
     pub(crate) fn replayable(&self, name: &str) -> Self {
-        self.with_both_files(&format!("{SCRATCH}/{name}"))
+        self.with_both_files(&format!("{RESUME_DIR}/{name}"))
     }
 
     /// With a file named after `stem` for each that it lacks.
@@ -65,7 +65,7 @@ impl CaptureInfo {
 
 /// The finished prompts of the present window that are not in the run's files yet. Each is a line of
 /// JSON, followed by its frames' values.
-pub struct Journal(Log);
+pub struct Journal(AppendFile);
 
 /// An outcome, and each frame's capture, origin and number of values.
 type Entry = (Outcome, Vec<(usize, Origin, u64)>);
@@ -77,8 +77,8 @@ impl Journal {
         length: u64,
         mut each: impl FnMut(Outcome, Vec<Frame>) -> Result<(), E>,
     ) -> Result<Self, E> {
-        let path = folder.path().join(SCRATCH).join("journal");
-        let log = Log::open(path.clone(), length)?;
+        let path = folder.path().join(RESUME_DIR).join("journal");
+        let log = AppendFile::open(path.clone(), length)?;
         let (mut reader, mut line) = (BufReader::new(File::open(&path).map_err(Error::reading(&path))?), String::new());
         while reader.read_line(&mut line).map_err(Error::reading(&path))? > 0 {
             let (outcome, frames): Entry =

@@ -10,7 +10,7 @@ use super::file::{holds_run, rename_folder};
 use super::{Error, Manifest, Shard, SweepSummary};
 
 /// The subfolder for what only an unfinished run needs.
-pub(super) const SCRATCH: &str = ".resume";
+pub(super) const RESUME_DIR: &str = ".resume";
 
 /// A run folder that is being written. No other process can take it until this is dropped.
 #[derive(Debug)]
@@ -33,13 +33,13 @@ impl RunFolder {
 
     /// Fails if [`create`](Self::create) would find the name taken.
     pub fn check(target: &Path) -> Result<(), Error> {
-        match names(target)? {
+        match final_and_partial(target)? {
             (target, _) if !Shard::list(&target).is_empty() => Err(Error::Unfit(format!(
                 "{} holds shards; give --shard to run one, or choose another name",
                 target.display()
             ))),
             (target, _) if target.symlink_metadata().is_ok() => Err(Error::Exists(target)),
-            (_, partial) if partial.join(SCRATCH).exists() => Err(Error::Unfinished(partial)),
+            (_, partial) if partial.join(RESUME_DIR).exists() => Err(Error::Unfinished(partial)),
             (_, partial) if partial.symlink_metadata().is_ok() => Err(Error::Exists(partial)),
             _ => Ok(()),
         }
@@ -48,7 +48,7 @@ impl RunFolder {
     /// Claims `target`, which must not exist, whole or partial. Its parents are created.
     pub fn create(target: &Path) -> Result<Self, Error> {
         Self::check(target)?;
-        let (target, partial) = names(target)?;
+        let (target, partial) = final_and_partial(target)?;
         let parent = partial.parent().unwrap_or(Path::new(""));
         fs::create_dir_all(parent).map_err(|cause| Error::Write { path: parent.to_owned(), cause })?;
         fs::create_dir(&partial).map_err(Error::writing(&partial))?;
@@ -57,8 +57,8 @@ impl RunFolder {
 
     /// Like [`create`](Self::create), but it first removes what a merge left when it was killed.
     pub(crate) fn create_for_merge(target: &Path) -> Result<Self, Error> {
-        let (whole, partial) = names(target)?;
-        let mark = partial.join(SCRATCH).join("merging");
+        let (whole, partial) = final_and_partial(target)?;
+        let mark = partial.join(RESUME_DIR).join("merging");
         if mark.exists() {
             Self::lock(whole, partial)?.discard();
         }
@@ -78,14 +78,14 @@ impl RunFolder {
 
     /// Claims `target`'s partial folder, or a new one. The inner error is the path of a run that is whole.
     pub fn reopen(target: &Path) -> Result<Result<Self, PathBuf>, Error> {
-        let (target, partial) = names(target)?;
+        let (target, partial) = final_and_partial(target)?;
         if holds_run(&target) {
             // In case the run was killed at its very end.
-            let _ = fs::remove_dir_all(target.join(SCRATCH));
+            let _ = fs::remove_dir_all(target.join(RESUME_DIR));
             return Ok(Err(target));
         }
-        let is_ours =
-            partial.join(SCRATCH).exists() || fs::read_dir(&partial).is_ok_and(|mut entries| entries.next().is_none());
+        let is_ours = partial.join(RESUME_DIR).exists()
+            || fs::read_dir(&partial).is_ok_and(|mut entries| entries.next().is_none());
         if !is_ours {
             return Self::create(&target).map(Ok);
         }
@@ -112,7 +112,7 @@ impl RunFolder {
 
     /// Writes or replaces a file, whole or not at all.
     pub(super) fn write_json(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
-        let (path, unfinished) = (self.partial.join(name), self.partial.join(SCRATCH).join("next.json"));
+        let (path, unfinished) = (self.partial.join(name), self.partial.join(RESUME_DIR).join("next.json"));
         let write = || {
             let mut file = File::create(&unfinished)?;
             file.write_all(&[serde_json::to_vec_pretty(value)?, b"\n".to_vec()].concat())?;
@@ -129,7 +129,7 @@ impl RunFolder {
     pub fn finish(self) -> Result<PathBuf, Error> {
         rename_folder(&self.partial, &self.target).map_err(Error::writing(&self.target))?;
         drop(self._lock);
-        remove(&self.target.join(SCRATCH));
+        remove(&self.target.join(RESUME_DIR));
         Ok(self.target)
     }
 
@@ -139,8 +139,8 @@ impl RunFolder {
     }
 
     fn lock(target: PathBuf, partial: PathBuf) -> Result<Self, Error> {
-        let path = partial.join(SCRATCH).join("lock");
-        let lock = fs::create_dir_all(partial.join(SCRATCH))
+        let path = partial.join(RESUME_DIR).join("lock");
+        let lock = fs::create_dir_all(partial.join(RESUME_DIR))
             .and_then(|()| File::create(&path))
             .map_err(Error::writing(&path))?;
         match lock.try_lock() {
@@ -169,10 +169,10 @@ impl SweepSummary {
 }
 
 /// The final name, and the one until then. Either may be given.
-fn names(target: &Path) -> Result<(PathBuf, PathBuf), Error> {
+fn final_and_partial(target: &Path) -> Result<(PathBuf, PathBuf), Error> {
     let mut name = target.file_name().ok_or_else(|| Error::BadName(target.to_owned()))?.to_owned();
     if target.extension().is_some_and(|extension| extension == "partial") {
-        return names(&target.with_extension(""));
+        return final_and_partial(&target.with_extension(""));
     }
     let target = target.with_file_name(&name);
     name.push(".partial");

@@ -83,7 +83,7 @@ impl Joined {
     ) -> Result<(), E> {
         let mut starts = vec![0u64; self.manifest.captures.len()];
         for (folder, manifest) in &self.parts {
-            let (mut due, before) = (manifest.shard.as_ref().map(|info| info.prompts.start), starts.clone());
+            let (mut next, before) = (manifest.shard.as_ref().map(|info| info.prompts.start), starts.clone());
             let miscounted = || Error::reading(folder)("its results and its manifest disagree; was it edited?");
             for stored in
                 Reader::of_captures(folder, manifest.clone(), |name| capture.is_none_or(|capture| capture == name))?
@@ -95,10 +95,10 @@ impl Joined {
                 }
                 let counted = starts.iter().zip(&before).map(|(start, before)| start - before);
                 let is_within = counted.zip(manifest.captures.values()).all(|(count, info)| count <= info.shape[0]);
-                if !is_within || due.is_some_and(|due| due != outcome.prompt) {
+                if !is_within || next.is_some_and(|next| next != outcome.prompt) {
                     return Err(miscounted().into());
                 }
-                due = due.and(outcome.prompt.checked_add(1));
+                next = next.and(outcome.prompt.checked_add(1));
                 take(outcome, frames)?;
             }
             if !starts.iter().zip(&before).map(|(a, b)| a - b).eq(manifest.captures.values().map(|it| it.shape[0])) {
@@ -154,14 +154,14 @@ fn check(parts: &[(PathBuf, Manifest)]) -> Result<(), Error> {
         )));
     }
     // By what the shards say, and not by how this version would divide the prompts.
-    let mut due = 0u64;
+    let mut next = 0u64;
     for ((folder, manifest), place) in parts.iter().zip(&places) {
-        let end = due.saturating_add(manifest.counts.prompts);
+        let end = next.saturating_add(manifest.counts.prompts);
         let is_last = place.shard.index() >= count.saturating_sub(1);
-        if place.prompts != (due..end) || place.total != places[0].total || is_last && end != place.total {
+        if place.prompts != (next..end) || place.total != places[0].total || is_last && end != place.total {
             return Err(Error::reading(folder)("its prompts do not fit between those of the other shards"));
         }
-        due = end;
+        next = end;
     }
     Ok(())
 }

@@ -100,7 +100,7 @@ impl Manifest {
         if !folder.join("manifest.json").exists() && !Shard::list(folder).is_empty() {
             return Err(Error::reading(folder)("it holds shards; join them with `tapline merge`"));
         }
-        versioned(&folder.join("manifest.json"))
+        read_versioned(&folder.join("manifest.json"))
     }
 
     /// The captures whose arrays were saved: all of them, or the one named.
@@ -130,7 +130,7 @@ fn names(captures: &[(&String, &CaptureInfo)]) -> String {
 }
 
 /// A JSON file with a `format` that we read.
-pub(super) fn versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+pub(super) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let json: serde_json::Value = serde_json::from_reader(open_regular(path)?).map_err(Error::reading(path))?;
     if json["format"] != Manifest::FORMAT {
         return Err(Error::reading(path)(format!(

@@ -1,12 +1,12 @@
 //! Run folders and NumPy files. [`Reader`] reads what a run wrote.
 
+mod append;
 mod changes;
 mod checkpoint;
 mod export;
 mod file;
 mod folder;
 mod joined;
-mod log;
 mod manifest;
 pub mod npy;
 mod provenance;

@@ -31,24 +31,24 @@ use crate::llama::MEDIA_TOKEN;
 pub struct Reader {
     folder: PathBuf,
     manifest: Manifest,
-    results: Lines,
+    results: JsonLines,
     prompts_read: u64,
     has_failed: bool,
     /// In the manifest's order. `None` for a capture whose frames are not read.
-    captures: Vec<Option<Stored>>,
+    captures: Vec<Option<CaptureFiles>>,
 }
 
 #[derive(Debug)]
-struct Stored {
+struct CaptureFiles {
     info: CaptureInfo,
     path: PathBuf,
     array: BufReader<File>,
-    index: Option<Lines>,
+    index: Option<JsonLines>,
     frames_read: u64,
 }
 
 #[derive(Debug)]
-struct Lines {
+struct JsonLines {
     path: PathBuf,
     /// Each with its number.
     lines: std::iter::Zip<std::io::Lines<BufReader<File>>, std::ops::RangeFrom<u64>>,
@@ -88,9 +88,10 @@ impl Reader {
     }
 
     fn with(folder: &Path, manifest: Manifest, wants: impl Fn(&str, &CaptureInfo) -> bool) -> Result<Self, Error> {
-        let open = |(name, info): (&String, _)| if wants(name, info) { Stored::open(folder, info) } else { Ok(None) };
+        let open =
+            |(name, info): (&String, _)| if wants(name, info) { CaptureFiles::open(folder, info) } else { Ok(None) };
         let captures = manifest.captures.iter().map(open).collect::<Result<_, _>>()?;
-        let results = Lines::open(folder.join("results.jsonl"))?;
+        let results = JsonLines::open(folder.join("results.jsonl"))?;
         Ok(Self { folder: folder.to_owned(), manifest, results, prompts_read: 0, has_failed: false, captures })
     }
 
@@ -107,7 +108,7 @@ impl Reader {
         check_file_names(&self.folder, &self.manifest)?;
         let info = CaptureInfo { index: None, ..self.manifest.one_saved(Some(name))?.1.clone() };
         let mut values = Vec::new();
-        if let Some(mut stored) = Stored::open(&self.folder, &info)? {
+        if let Some(mut stored) = CaptureFiles::open(&self.folder, &info)? {
             for _ in 0..info.shape[0] {
                 values.extend(stored.values()?.ok_or_else(|| Error::reading(&stored.path)("it is cut short"))?);
             }
@@ -129,7 +130,7 @@ impl Reader {
             let span = outcome.frames.get(name).filter(|&&(start, _)| start == stored.frames_read);
             let count = span.ok_or_else(disagrees)?.1;
             for number in 0..count {
-                frames.push(stored.frame(capture, || unindexed(&outcome, number as usize, count))?);
+                frames.push(stored.frame(capture, || infer_origin(&outcome, number as usize, count))?);
             }
         }
         if frames.iter().any(|frame| frame.origin.prompt != outcome.prompt) {
@@ -149,7 +150,7 @@ impl Iterator for Reader {
     }
 }
 
-impl Stored {
+impl CaptureFiles {
     fn open(folder: &Path, info: &CaptureInfo) -> Result<Option<Self>, Error> {
         let Some(file) = &info.file else { return Ok(None) };
         let path = folder.join(file);
@@ -163,7 +164,7 @@ impl Stored {
         if !is_expected {
             return Err(Error::reading(&path)("its shape or type is not the manifest's"));
         }
-        let index = info.index.as_ref().map(|index| Lines::open(folder.join(index))).transpose()?;
+        let index = info.index.as_ref().map(|index| JsonLines::open(folder.join(index))).transpose()?;
         Ok(Some(Self { info: info.clone(), path, array, index, frames_read: 0 }))
     }
 
@@ -174,17 +175,17 @@ impl Stored {
         Ok((read as u64 == length).then(|| self.info.dtype.decode(&bytes)))
     }
 
-    fn frame(&mut self, capture: usize, unindexed: impl FnOnce() -> Origin) -> Result<Frame, Error> {
+    fn frame(&mut self, capture: usize, infer_origin: impl FnOnce() -> Origin) -> Result<Frame, Error> {
         let (values, origin) = self
             .values()?
-            .zip(self.index.as_mut().map_or_else(|| Ok(Some(unindexed())), Lines::next)?)
+            .zip(self.index.as_mut().map_or_else(|| Ok(Some(infer_origin())), JsonLines::next)?)
             .ok_or_else(|| Error::reading(&self.path)("it or its index has fewer frames than results.jsonl says"))?;
         self.frames_read += 1;
         Ok(Frame { capture, origin, values: values.into() })
     }
 }
 
-impl Lines {
+impl JsonLines {
     fn open(path: PathBuf) -> Result<Self, Error> {
         Ok(Self { lines: open_regular(&path)?.lines().zip(1..), path })
     }
@@ -208,7 +209,7 @@ fn check_file_names(folder: &Path, manifest: &Manifest) -> Result<(), Error> {
 }
 
 /// What can be told of one of a prompt's `count` frames without an index.
-fn unindexed(outcome: &Outcome, number: usize, count: u64) -> Origin {
+fn infer_origin(outcome: &Outcome, number: usize, count: u64) -> Origin {
     let is_whole = outcome.answer.is_none() && count == outcome.prompt_token_ids.len() as u64;
     let known = is_whole.then_some(number);
     let token_id = known.map(|position| outcome.prompt_token_ids[position]);

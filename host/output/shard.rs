@@ -75,10 +75,10 @@ impl Shard {
 
     /// Its share of `total` prompts. They are neighbours, which is where common prefixes usually are.
     pub(crate) fn prompts(self, total: u64) -> Range<u64> {
-        let window = WINDOW_PROMPTS as u64;
+        let chunk = WINDOW_PROMPTS as u64;
         let border = |index: u32| match (u128::from(total) * u128::from(index) / u128::from(self.count)) as u64 {
-            even if index == self.count || total / u64::from(self.count) < ALIGNED_FROM * window => even,
-            even => (even + window / 2) / window * window,
+            even if index == self.count || total / u64::from(self.count) < ALIGNED_FROM * chunk => even,
+            even => (even + chunk / 2) / chunk * chunk,
         };
         border(self.index)..border(self.index + 1)
     }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::manifest::versioned;
+use super::manifest::read_versioned;
 use super::{Error, Manifest};
 
 /// `sweep.json`.
@@ -63,7 +63,7 @@ impl SweepSummary {
     /// A folder's, if it is a sweep's.
     pub fn read(folder: impl AsRef<Path>) -> Result<Option<Self>, Error> {
         let path = folder.as_ref().join(Self::FILE);
-        let Some(summary) = path.exists().then(|| versioned::<Self>(&path)).transpose()? else {
+        let Some(summary) = path.exists().then(|| read_versioned::<Self>(&path)).transpose()? else {
             return Ok(None);
         };
         let is_inside = |point: &SweepPoint| {

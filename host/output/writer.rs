@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::log::Log;
+use super::append::AppendFile;
 use super::{CaptureInfo, Error, npy};
 use crate::engine::{CapturePlan, Dtype, Fault, Frame, Outcome, Pick, Sink, Tokens};
 use crate::prompt::Prompt;
@@ -38,16 +38,16 @@ impl CaptureInfo {
 
 /// Streams a job's output into a folder. When closed, the files hold whole prompts only.
 pub struct Writer {
-    captures: Vec<Capture>,
-    results: Log,
+    captures: Vec<CaptureFiles>,
+    results: AppendFile,
 }
 
-struct Capture {
+struct CaptureFiles {
     /// Its shape counts the frames of finished prompts.
     info: CaptureInfo,
     pending_frames: u64,
-    array: Option<Log>,
-    index: Option<Log>,
+    array: Option<AppendFile>,
+    index: Option<AppendFile>,
 }
 
 impl Writer {
@@ -59,7 +59,7 @@ impl Writer {
         lengths: &[u64],
     ) -> Result<Self, Error> {
         let (is_new, mut lengths) = (lengths.is_empty(), lengths.iter().copied());
-        let mut open = |name: &str| Log::open(folder.join(name), lengths.next().unwrap_or(0));
+        let mut open = |name: &str| AppendFile::open(folder.join(name), lengths.next().unwrap_or(0));
         let results = open("results.jsonl")?;
         let capture = |info: &CaptureInfo| {
             let mut array = info.file.as_deref().map(&mut open).transpose()?;
@@ -67,7 +67,7 @@ impl Writer {
                 array.append(&npy::header(info.dtype, info.shape))?;
                 array.commit();
             }
-            Ok(Capture {
+            Ok(CaptureFiles {
                 info: info.clone(),
                 pending_frames: 0,
                 array,
@@ -80,7 +80,7 @@ impl Writer {
     /// Makes the files valid and durable, with whole prompts only, and returns their lengths.
     pub fn settle(&mut self) -> Result<Vec<u64>, Error> {
         let mut lengths = vec![self.results.settle(&[])];
-        for Capture { info, array, index, .. } in &mut self.captures {
+        for CaptureFiles { info, array, index, .. } in &mut self.captures {
             lengths.extend(array.as_mut().map(|array| array.settle(&npy::header(info.dtype, info.shape))));
             lengths.extend(index.as_mut().map(|index| index.settle(&[])));
         }
@@ -103,7 +103,7 @@ impl Sink for Writer {
         self.results.commit();
         for capture in &mut self.captures {
             capture.info.shape[0] += std::mem::take(&mut capture.pending_frames);
-            capture.array.iter_mut().chain(&mut capture.index).for_each(Log::commit);
+            capture.array.iter_mut().chain(&mut capture.index).for_each(AppendFile::commit);
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ pub struct Turn {
 
 /// How one prompt's text is to be tokenised.
 #[derive(Clone, Copy)]
-pub(super) struct Wishes {
+pub(super) struct TokenizeOptions {
     pub special: Special,
     pub turns: bool,
     /// The row brings messages, and not a text that is made into one.
@@ -39,7 +39,7 @@ pub(super) struct Wishes {
     pub limit: Option<(usize, usize)>,
 }
 
-impl Wishes {
+impl TokenizeOptions {
     /// Applies `tokenize` to the text between the markers.
     pub fn tokenize(
         self,

@@ -5,10 +5,10 @@ use std::ops::Range;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::body::{Body, Wishes};
-use super::columns::{spells_conversation, warn_of_spelled_messages};
+use super::body::{Body, TokenizeOptions};
+use super::columns::{looks_like_messages, warn_of_messages_as_text};
 use super::error::warn_once;
-use super::media::{self, Address, Opener};
+use super::media::{self, MediaLoader, MediaSource};
 use super::{
     Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Utf8Stream, chat, column,
     is_conversation, missing_column, offsets,
@@ -27,15 +27,15 @@ pub struct Builder {
     with_turns: bool,
     /// The model's own chat, compiled when a row first needs it.
     own_chat: Option<Chat>,
-    opener: Opener,
+    loader: MediaLoader,
 }
 
 impl Recipe {
     /// Makes prompts of at most `context` tokens. `with_turns` fills in [`Prompt::turns`], at the
     /// cost of rendering a chat once more for each message.
     pub(crate) fn builder(&self, model: &Model, context: usize, with_turns: bool) -> Builder {
-        let opener = Opener::new(self.media.clone());
-        Builder { recipe: self.clone(), model: model.clone(), context, with_turns, own_chat: None, opener }
+        let loader = MediaLoader::new(self.media.clone());
+        Builder { recipe: self.clone(), model: model.clone(), context, with_turns, own_chat: None, loader }
     }
 }
 
@@ -73,7 +73,7 @@ impl Builder {
 
         let tokens = [&before, &tokens[kept], &after].concat();
         let mut rows = (0..tokens.len()).filter(|&position| tokens[position] == MEDIA_TOKEN);
-        let media = self.opener.encode()?.into_iter().filter_map(|encoded| {
+        let media = self.loader.encode()?.into_iter().filter_map(|encoded| {
             let last = rows.nth(encoded.count() - 1)?;
             Some(Placed::new(last + 1 - encoded.count(), encoded))
         });
@@ -90,7 +90,7 @@ impl Builder {
     /// Puts each item's tokens and rows in its marker's place. Also returns, for each token, the index
     /// that it came from and whether it is text.
     fn expand(&self, tokens: &[Token]) -> (Vec<Token>, Vec<(usize, bool)>) {
-        let (mut items, mut expanded, mut sources) = (self.opener.opened.iter(), Vec::new(), Vec::new());
+        let (mut items, mut expanded, mut sources) = (self.loader.opened.iter(), Vec::new(), Vec::new());
         for (index, &token) in tokens.iter().enumerate() {
             match (token == MEDIA_TOKEN).then(|| items.next()).flatten() {
                 Some((item, _)) => item.parts.iter().for_each(|part| match part {
@@ -108,7 +108,7 @@ impl Builder {
         if let Some(ids) = columns.get("token_ids").filter(|_| self.recipe.window.is_some()) {
             return from_ids(&self.model, ids);
         }
-        let items = self.opener.begin(columns)?;
+        let items = self.loader.begin(columns)?;
         if let Some(name) = &self.recipe.messages {
             let list = column(columns, name).ok_or_else(|| Error::Column(missing_column(&[name], columns)))?;
             return self.chat(chat::clean(name, list)?, true, items, columns);
@@ -142,9 +142,9 @@ impl Builder {
             ChatUse::Always(_) if text.is_empty() && items.is_empty() => Err(Error::Empty),
             ChatUse::Always(_) => self.chat(vec![json!({"role": "user", "content": text})], false, items, columns),
             _ => {
-                let (text, special) = (media::in_text(text, items, &mut self.opener)?, self.recipe.special);
+                let (text, special) = (media::in_text(text, items, &mut self.loader)?, self.recipe.special);
                 let tokens = self
-                    .wishes()
+                    .options()
                     .tokenize(&text, |text| Ok(self.model.tokenize(text, Special { add: false, ..special })?))?;
                 let (before, after) = if special.add { self.model.affixes()? } else { Default::default() };
                 Ok(Body { text, tokens, before: before.into(), after: after.into(), turns: Vec::new() })
@@ -156,11 +156,11 @@ impl Builder {
         &mut self,
         mut messages: Vec<Json>,
         is_stored_chat: bool,
-        items: Vec<Address>,
+        items: Vec<MediaSource>,
         columns: &Columns,
     ) -> Result<Body, Error> {
-        media::in_messages(&mut messages, items, &mut self.opener)?;
-        let wishes = Wishes { is_stored_chat, ..self.wishes() };
+        media::in_messages(&mut messages, items, &mut self.loader)?;
+        let options = TokenizeOptions { is_stored_chat, ..self.options() };
         let chat = match (&self.recipe.chat, &mut self.own_chat) {
             (ChatUse::Never, _) => {
                 return Err(Error::Column("the row has messages, but `prompts.chat` is false".into()));
@@ -169,20 +169,20 @@ impl Builder {
             (_, Some(chat)) => chat,
             (_, none) => none.insert(Chat::of(&self.model)?),
         };
-        chat.body(&self.model, messages, columns, wishes)
+        chat.body(&self.model, messages, columns, options)
     }
 
-    fn wishes(&self) -> Wishes {
+    fn options(&self) -> TokenizeOptions {
         let limit = self
             .recipe
             .truncate
             .is_none()
             .then(|| (self.context, self.context.saturating_mul(self.model.longest_piece().max(1))));
-        Wishes {
+        TokenizeOptions {
             special: self.recipe.special,
             turns: self.with_turns,
             is_stored_chat: false,
-            media: self.opener.opened.len(),
+            media: self.loader.opened.len(),
             limit,
         }
     }
@@ -217,13 +217,13 @@ fn default_column(columns: &Columns) -> Result<(&'static str, &Json), Error> {
 }
 
 fn holds_messages(value: &Json) -> bool {
-    is_conversation(value) || value.as_str().is_some_and(spells_conversation)
+    is_conversation(value) || value.as_str().is_some_and(looks_like_messages)
 }
 
 /// Warns if a row's messages are passed over for its column `name`, or if that column's `text` spells some.
 fn warn_of_messages(name: &str, text: &str, columns: &Columns) {
-    if spells_conversation(text) {
-        warn_of_spelled_messages(name);
+    if looks_like_messages(text) {
+        warn_of_messages_as_text(name);
     } else if let Some(other) =
         MESSAGE_COLUMNS.into_iter().find(|it| *it != name && column(columns, it).is_some_and(holds_messages))
     {

@@ -69,14 +69,14 @@ pub(crate) fn is_conversation(value: &Json) -> bool {
 }
 
 /// Whether a text begins like a list of messages, in JSON or as Python prints it.
-pub(super) fn spells_conversation(text: &str) -> bool {
+pub(super) fn looks_like_messages(text: &str) -> bool {
     static START: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"^\s*\[\s*\{\s*['"](role|content|from)['"]\s*:"#).expect("valid"));
     START.is_match(text)
 }
 
 /// For a column that is used as text, though it reads like a list of messages.
-pub(super) fn warn_of_spelled_messages(name: &str) {
+pub(super) fn warn_of_messages_as_text(name: &str) {
     warn_once(&format!(
         "the column `{name}` reads like a list of messages, and is used as text. For a chat, set `prompts.messages: {name}`"
     ));
@@ -84,7 +84,7 @@ pub(super) fn warn_of_spelled_messages(name: &str) {
 
 /// A row as a template sees it. A null is a value that is missing, not the word "None".
 #[derive(Debug, Clone)]
-pub(super) struct Row {
+pub(super) struct TemplateVars {
     pub columns: Arc<Columns>,
     /// It is the template's variables, of which `row` is one.
     pub is_root: bool,
@@ -93,7 +93,7 @@ pub(super) struct Row {
     pub printed: Printed,
 }
 
-impl Object for Row {
+impl Object for TemplateVars {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         let (name, columns) = (key.as_str()?, self.columns.clone());
         if self.is_root && name == "row" && !columns.contains_key(name) {
@@ -101,8 +101,8 @@ impl Object for Row {
         }
         let found = column(&columns, name).filter(|value| !value.is_null());
         self.missed.lock().unwrap_or_else(PoisonError::into_inner).extend(found.is_none().then(|| name.to_owned()));
-        if found.and_then(Json::as_str).is_some_and(spells_conversation) {
-            warn_of_spelled_messages(name);
+        if found.and_then(Json::as_str).is_some_and(looks_like_messages) {
+            warn_of_messages_as_text(name);
         }
         found.map(|value| watched(&name.into(), Value::from(Serde(value)), &self.printed))
     }

@@ -11,7 +11,7 @@ pub type Printed = Arc<OnceLock<(Arc<str>, Value)>>;
 
 /// A list or a mapping that behaves as `value` does, and records it if it is turned into text.
 #[derive(Debug)]
-struct Watched {
+struct PrintWatcher {
     column: Arc<str>,
     value: Value,
     printed: Printed,
@@ -21,13 +21,13 @@ struct Watched {
 pub fn watched(column: &Arc<str>, value: Value, printed: &Printed) -> Value {
     match value.kind() {
         ValueKind::Seq | ValueKind::Map => {
-            Value::from_object(Watched { column: column.clone(), value, printed: printed.clone() })
+            Value::from_object(PrintWatcher { column: column.clone(), value, printed: printed.clone() })
         }
         _ => value,
     }
 }
 
-impl Object for Watched {
+impl Object for PrintWatcher {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         if self.value.kind() == ValueKind::Seq { ObjectRepr::Seq } else { ObjectRepr::Map }
     }

@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 
 use regex::Regex;
 
-use super::columns::Row;
+use super::columns::TemplateVars;
 use super::error::warn_once;
 use super::printed::Printed;
 use super::to_json::{from_json, to_json};
@@ -60,8 +60,12 @@ impl Template {
     /// Renders it for a row.
     pub fn render(&self, columns: &Columns) -> Result<String, Error> {
         let printed = Printed::default();
-        let row =
-            Row { columns: Arc::new(columns.clone()), is_root: true, missed: Arc::default(), printed: printed.clone() };
+        let row = TemplateVars {
+            columns: Arc::new(columns.clone()),
+            is_root: true,
+            missed: Arc::default(),
+            printed: printed.clone(),
+        };
         let (missed, rendered) = (row.missed.clone(), render(&self.environment, Value::from_object(row)));
         // Some filters, such as `join`, take a missing value for an empty one even when they are told to be strict.
         let missed = missed.lock().unwrap_or_else(PoisonError::into_inner);
@@ -69,7 +73,9 @@ impl Template {
         match suspects.iter().find(|name| missed.contains(*name)) {
             Some(name) if column(columns, name).is_some() => Err(Error::Column(format!("the column `{name}` is null"))),
             Some(name) => Err(Error::Column(missing_column(&[name], columns))),
-            None => printed.get().map_or(Ok(()), |(name, value)| judge(name, value)).and(rendered.map_err(failure)),
+            None => {
+                printed.get().map_or(Ok(()), |(name, value)| check_printed(name, value)).and(rendered.map_err(failure))
+            }
         }
     }
 
@@ -80,7 +86,7 @@ impl Template {
 }
 
 /// Refuses or warns of a column's list or mapping that a template has printed whole.
-fn judge(name: &str, printed: &Value) -> Result<(), Error> {
+fn check_printed(name: &str, printed: &Value) -> Result<(), Error> {
     if serde_json::to_value(printed).is_ok_and(|value| is_conversation(&value)) {
         return Err(Error::Column(format!(
             "the template prints the list of messages in `{name}`. For a chat, set `prompts.messages: {name}` instead"

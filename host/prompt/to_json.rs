@@ -24,12 +24,12 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Erro
     };
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
-    Ok(Python { comma, colon, indent, is_ascii, depth: 0, is_empty: true }.write(&json))
+    Ok(PythonFormatter { comma, colon, indent, is_ascii, depth: 0, is_empty: true }.write(&json))
 }
 
 /// What `tojson` gives with no options.
 pub fn dumps(json: &Json) -> String {
-    Python { comma: ", ".into(), colon: ": ".into(), indent: None, is_ascii: false, depth: 0, is_empty: true }
+    PythonFormatter { comma: ", ".into(), colon: ": ".into(), indent: None, is_ascii: false, depth: 0, is_empty: true }
         .write(json)
 }
 
@@ -38,7 +38,7 @@ pub fn from_json(text: &str) -> Result<Value, minijinja::Error> {
     crate::python_json::parse(text.as_bytes()).map(|json| Value::from(Serde(json))).map_err(invalid)
 }
 
-struct Python {
+struct PythonFormatter {
     comma: String,
     colon: String,
     indent: Option<usize>,
@@ -48,7 +48,7 @@ struct Python {
     is_empty: bool,
 }
 
-impl Python {
+impl PythonFormatter {
     fn write(self, json: &Json) -> String {
         let mut bytes = Vec::new();
         json.serialize(&mut Serializer::with_formatter(&mut bytes, self)).expect("memory takes any JSON");
@@ -71,7 +71,7 @@ impl Python {
     }
 }
 
-impl Formatter for Python {
+impl Formatter for PythonFormatter {
     fn begin_array<W: ?Sized + Write>(&mut self, out: &mut W) -> Io<()> {
         self.open(out, "[")
     }

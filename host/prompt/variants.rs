@@ -21,19 +21,20 @@ impl Variants {
     }
 
     /// A row for each variant, numbered on from those of the rows before it. Without variants, the row itself.
-    pub fn expand(&self, row: Record) -> Vec<Result<Record, Error>> {
+    pub fn expand(&self, record: Record) -> Vec<Result<Record, Error>> {
         if self.0.is_empty() {
-            return vec![Ok(row)];
+            return vec![Ok(record)];
         }
         let variant = |(index, (name, templates)): (u64, (&String, &IndexMap<String, Template>))| {
-            let mut columns = row.columns.clone();
+            let mut columns = record.columns.clone();
             for (column, template) in templates {
-                let place = if row.origin.is_empty() { format!("row {}", row.number) } else { row.origin.clone() };
+                let place =
+                    if record.origin.is_empty() { format!("row {}", record.number) } else { record.origin.clone() };
                 let failed = |error| Error::Column(format!("{place}: the variant `{name}`: {error}"));
-                columns.insert(column.clone(), template.render(&row.columns).map_err(failed)?.into());
+                columns.insert(column.clone(), template.render(&record.columns).map_err(failed)?.into());
             }
-            columns.extend([(Self::NAME.into(), name.as_str().into()), (Self::ROW.into(), row.number.into())]);
-            Ok(Record { number: row.number * self.0.len() as u64 + index, columns, origin: row.origin.clone() })
+            columns.extend([(Self::NAME.into(), name.as_str().into()), (Self::ROW.into(), record.number.into())]);
+            Ok(Record { number: record.number * self.0.len() as u64 + index, columns, origin: record.origin.clone() })
         };
         (0..).zip(&self.0).map(variant).collect()
     }

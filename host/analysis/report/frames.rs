@@ -9,9 +9,9 @@ use rayon::prelude::*;
 use serde_json::{Value as Json, json};
 
 use super::display::{rounded, shortened};
-use crate::analysis::labels::{self, Lookup};
-use crate::analysis::probe::Trial;
-use crate::analysis::{Labelling, LayerScore, Probe, ProbeOptions, draw, pca, unfit};
+use crate::analysis::labels::{self, ColumnLookup};
+use crate::analysis::probe::Splits;
+use crate::analysis::{Labelling, LayerScore, Probe, ProbeOptions, pca, random_key, unfit};
 use crate::engine::{Frame, Label, Outcome};
 use crate::output::{Error, Reader};
 
@@ -22,7 +22,7 @@ const SHADED_PROMPTS: usize = 12;
 const SHADED_TOKENS: usize = 300;
 
 /// A frame of the sample.
-struct Dot {
+struct SampledFrame {
     frame: Frame,
     /// Its prompt, or the text up to its token.
     text: String,
@@ -33,7 +33,8 @@ struct Dot {
 pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: Option<&Probe>) -> Result<Json, Error> {
     let reader = Reader::of_capture(folder, name)?;
     let info = reader.manifest().captures[name].clone();
-    let (width, lookup) = (info.shape[2] as usize, labelling.map(|it| Lookup::new(it, reader.manifest())).transpose()?);
+    let (width, lookup) =
+        (info.shape[2] as usize, labelling.map(|it| ColumnLookup::new(it, reader.manifest())).transpose()?);
     let targets = probe.map(|probe| probe.targets(reader.manifest(), Some(name))).transpose()?;
     let scorer = probe.zip(targets.and_then(|targets| Some(targets.first()?.row)));
     let room = (MAX_VALUES / info.rows.len().saturating_mul(width)).clamp(1, MAX_FRAMES);
@@ -49,14 +50,14 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
         if shaded.len() < SHADED_PROMPTS
             && frames.iter().filter(|frame| frame.origin.position.is_some()).count() > usize::from(scorer.is_none())
         {
-            shaded.push(shade(outcome.prompt, &pieces, &frames, width, scorer));
+            shaded.push(token_heatmap(outcome.prompt, &pieces, &frames, width, scorer));
         }
         let cell = |name: Option<&String>| {
             lookup.as_ref().zip(name).map(|(lookup, name)| lookup.text(&outcome, name)).transpose()
         };
         let is_per_token = frames.len() > 1;
         for frame in frames {
-            let key = draw(0, count);
+            let key = random_key(0, count);
             count += 1;
             if sample.len() < room || sample.last_key_value().is_some_and(|(&last, _)| key < last) {
                 let end = frame
@@ -69,7 +70,7 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
                 let label = cell(labelling.map(|it| &it.label))?.unwrap_or_default();
                 let label = spellings.entry(labels::canonical(&label)).or_insert(label).clone();
                 let group = lookup.as_ref().map(|lookup| lookup.group(&outcome)).transpose()?.unwrap_or_default();
-                sample.insert(key, (count, Dot { frame, text, label, group }));
+                sample.insert(key, (count, SampledFrame { frame, text, label, group }));
             }
             if sample.len() > room {
                 sample.pop_last();
@@ -81,13 +82,13 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
     let matrix =
         |row: usize| Array2::from_shape_fn((dots.len(), width), |(dot, at)| dots[dot].frame.values[row * width + at]);
     let rows = Vec::from_iter(0..if dots.is_empty() { 0 } else { info.rows.len() });
-    let curve = labelling.map(|labelling| curve(&dots, labelling, &info.rows, matrix));
+    let layer_scores = labelling.map(|labelling| layer_scores(&dots, labelling, &info.rows, matrix));
     Ok(json!({
         "name": name, "frames": count, "width": width, "label": labelling.map(|it| &it.label),
         "rows": Vec::from_par_iter(rows.par_iter().map(|&row| describe(&info.rows[row], matrix(row).view()))),
         "dots": Vec::from_iter(dots.iter().map(|dot| json!({"prompt": dot.frame.origin.prompt, "text": dot.text, "label": dot.label}))),
-        "probe": match curve {
-            Some(Ok(curve)) => curve,
+        "probe": match layer_scores {
+            Some(Ok(layer_scores)) => layer_scores,
             Some(Err(error)) if labelling.is_some_and(|it| it.positive.is_some()) => return Err(error),
             Some(Err(why)) => json!({"absent": why.to_string()}),
             None => Json::Null,
@@ -109,7 +110,13 @@ fn pieces(outcome: &Outcome) -> Vec<&str> {
 }
 
 /// A prompt's tokens from a little before its first frame, with the norms and the score of those that have one.
-fn shade(prompt: u64, pieces: &[&str], frames: &[Frame], width: usize, scorer: Option<(&Probe, usize)>) -> Json {
+fn token_heatmap(
+    prompt: u64,
+    pieces: &[&str],
+    frames: &[Frame],
+    width: usize,
+    scorer: Option<(&Probe, usize)>,
+) -> Json {
     let by_position = BTreeMap::from_iter(frames.iter().filter_map(|frame| Some((frame.origin.position?, frame))));
     let start = by_position.keys().next().map_or(0, |first| first.saturating_sub(SHADED_TOKENS / 5));
     let token = |(position, text): (usize, &&str)| {
@@ -139,8 +146,8 @@ fn describe(row: &Label, frames: ArrayView2<f32>) -> Json {
 }
 
 /// What `tapline probe` would say of the sample.
-fn curve(
-    dots: &[Dot],
+fn layer_scores(
+    dots: &[SampledFrame],
     labelling: &Labelling,
     rows: &[Label],
     matrix: impl Fn(usize) -> Array2<f32> + Sync,
@@ -149,9 +156,9 @@ fn curve(
     let (positive, mut names) = (labels::positive(&labels.iter().cloned().collect(), labelling)?, IndexSet::new());
     let classes = Vec::from_iter(labels.iter().map(|label| *label == positive));
     let groups = Vec::from_iter(dots.iter().map(|dot| names.insert_full(&dot.group).0));
-    let trial = Trial::new(&classes, &groups, true, &ProbeOptions::default())?;
+    let splits = Splits::new(&classes, &groups, true, &ProbeOptions::default())?;
     let scores: Vec<LayerScore> = Vec::from_par_iter(
-        (0..rows.len()).into_par_iter().map(|row| trial.run(&rows[row], matrix(row).view(), None).0),
+        (0..rows.len()).into_par_iter().map(|row| splits.run(&rows[row], matrix(row).view(), None).0),
     );
-    Ok(json!({"positive": positive, "folds": trial.folds, "layers": scores}))
+    Ok(json!({"positive": positive, "folds": splits.folds, "layers": scores}))
 }

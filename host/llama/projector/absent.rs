@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use crate::llama::{Encoded, Model, Part, ProjectorOptions, Signal};
 
-pub enum Raw {}
+pub enum RawProjector {}
 
 pub enum Chunks {}
 
-impl Raw {
+impl RawProjector {
     pub fn load(_: &Path, _: &Model, _: &ProjectorOptions) -> Result<Self, String> {
         Err("this tapline was built without the `media` feature".into())
     }
@@ -28,11 +28,11 @@ impl Raw {
 }
 
 impl Chunks {
-    pub fn parts(&self, _: &Raw) -> Vec<Part> {
+    pub fn parts(&self, _: &RawProjector) -> Vec<Part> {
         match *self {}
     }
 
-    pub fn encode(&self, _: &Raw) -> Result<Vec<Arc<Encoded>>, String> {
+    pub fn encode(&self, _: &RawProjector) -> Result<Vec<Arc<Encoded>>, String> {
         match *self {}
     }
 }

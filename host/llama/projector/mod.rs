@@ -11,7 +11,7 @@ use super::{Encoded, Error, Model, Part, ProjectorOptions, Signal};
 /// A loaded projector. Clones share it and can go to other threads, which wait for each other only
 /// while encoding.
 #[derive(Clone)]
-pub struct Projector(Arc<mtmd::Raw>);
+pub struct Projector(Arc<mtmd::RawProjector>);
 
 /// An image or a sound, cut up as the model expects it, and not yet encoded.
 pub struct Split {
@@ -29,7 +29,7 @@ impl Projector {
         {
             return Err(failed(format!("media is not supported for this `{}` model", model.architecture())));
         }
-        let projector = Self(Arc::new(mtmd::Raw::load(path.as_ref(), model, options).map_err(failed)?));
+        let projector = Self(Arc::new(mtmd::RawProjector::load(path.as_ref(), model, options).map_err(failed)?));
         projector.check_bounds(options).map_err(failed)?;
         Ok(projector)
     }

@@ -10,7 +10,7 @@ use crate::llama::{
     sys,
 };
 
-pub struct Raw {
+pub struct RawProjector {
     context: NonNull<sys::mtmd_context>,
     /// Encoding has one output buffer.
     encoding: Mutex<()>,
@@ -19,13 +19,13 @@ pub struct Raw {
 }
 
 // SAFETY: libmtmd documents splitting as thread-safe, the getters only read, and `encoding` guards the rest.
-unsafe impl Send for Raw {}
+unsafe impl Send for RawProjector {}
 // SAFETY: as above.
-unsafe impl Sync for Raw {}
+unsafe impl Sync for RawProjector {}
 
 pub struct Chunks(NonNull<sys::mtmd_input_chunks>);
 
-impl Raw {
+impl RawProjector {
     pub fn load(path: &Path, model: &Model, options: &ProjectorOptions) -> Result<Self, String> {
         let path = backend::c_path(path)?;
         backend::enter();
@@ -46,7 +46,7 @@ impl Raw {
         // SAFETY: the path outlives the call, and the model is stored beside the result.
         let context = unsafe { shim::tl_projector_new(path.as_ptr(), model.as_raw(), params) };
         let advice = |cause: String| format!("{cause}. Is it the `mmproj` file that was made for this model?");
-        let context = NonNull::new(context).ok_or_else(backend::failure).map_err(advice)?;
+        let context = NonNull::new(context).ok_or_else(backend::take_error).map_err(advice)?;
         Ok(Self { context, encoding: Mutex::new(()), model: model.clone() })
     }
 
@@ -65,19 +65,19 @@ impl Raw {
         backend::enter();
         // SAFETY: each buffer is as long as stated. The bitmap copies it, and the chunks copy from the bitmap.
         unsafe {
-            let chunks = Chunks(NonNull::new(sys::mtmd_input_chunks_init()).ok_or_else(backend::failure)?);
+            let chunks = Chunks(NonNull::new(sys::mtmd_input_chunks_init()).ok_or_else(backend::take_error)?);
             let bitmap = match signal {
                 Signal::Image { width, height, rgb } => sys::mtmd_bitmap_init(*width, *height, rgb.as_ptr()),
                 Signal::Audio { samples } => sys::mtmd_bitmap_init_from_audio(samples.len(), samples.as_ptr()),
             };
             let is_split = shim::tl_projector_split(self.context.as_ptr(), bitmap, chunks.0.as_ptr());
             sys::mtmd_bitmap_free(bitmap);
-            if is_split { Ok(chunks) } else { Err(format!("the projector cannot take it: {}", backend::failure())) }
+            if is_split { Ok(chunks) } else { Err(format!("the projector cannot take it: {}", backend::take_error())) }
         }
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawProjector {
     fn drop(&mut self) {
         // SAFETY: the context is ours.
         unsafe { sys::mtmd_free(self.context.as_ptr()) }
@@ -85,11 +85,11 @@ impl Drop for Raw {
 }
 
 impl Chunks {
-    pub fn parts(&self, projector: &Raw) -> Vec<Part> {
+    pub fn parts(&self, projector: &RawProjector) -> Vec<Part> {
         self.each(projector).map(|(_, part)| part).collect()
     }
 
-    pub fn encode(&self, projector: &Raw) -> Result<Vec<Arc<Encoded>>, String> {
+    pub fn encode(&self, projector: &RawProjector) -> Result<Vec<Arc<Encoded>>, String> {
         let mut encoded = Vec::new();
         for (chunk, part) in self.each(projector) {
             let Part::Rows { count, is_causal } = part else { continue };
@@ -99,7 +99,7 @@ impl Chunks {
             // libmtmd has checked that a row is as wide as the model's input.
             unsafe {
                 if !shim::tl_projector_encode(projector.context.as_ptr(), chunk) {
-                    return Err(backend::failure());
+                    return Err(backend::take_error());
                 }
                 backend::check_log()?;
                 let length = count * sys::llama_model_n_embd_inp(projector.model.as_raw()) as usize;
@@ -115,15 +115,15 @@ impl Chunks {
                         [place.t, place.y, place.x, place.z].map(u32::cast_signed)
                     }
                 };
-                let places = (0..count).map(|row| [place(row, 0), place(row, 1)]).collect();
+                let coords = (0..count).map(|row| [place(row, 0), place(row, 1)]).collect();
                 let advance = sys::mtmd_input_chunk_get_n_pos(chunk) as usize;
-                encoded.push(Arc::new(Encoded { values: values.to_vec(), places, advance, is_causal }));
+                encoded.push(Arc::new(Encoded { values: values.to_vec(), coords, advance, is_causal }));
             }
         }
         Ok(encoded)
     }
 
-    fn each(&self, projector: &Raw) -> impl Iterator<Item = (*const sys::mtmd_input_chunk, Part)> {
+    fn each(&self, projector: &RawProjector) -> impl Iterator<Item = (*const sys::mtmd_input_chunk, Part)> {
         // SAFETY: getters on live chunks, with indices and lengths that they report themselves.
         let describe = move |index| unsafe {
             let chunk = sys::mtmd_input_chunks_get(self.0.as_ptr(), index);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use regex::bytes::Regex;
 use serde_json::{Value as Json, json};
 
-use super::raw::Raw;
+use super::raw::RawSampler;
 use crate::llama::{Error, Model, Token, backend, shim};
 
 /// llama.cpp parses groups recursively, and follows rules the same way.
@@ -73,13 +73,13 @@ impl Grammar {
         backend::enter();
         // SAFETY: the result is null, or a C string that lives until this thread's next such call.
         match unsafe { backend::text(shim::tl_json_schema_to_grammar(schema.as_ptr())) } {
-            gbnf if gbnf.is_empty() => Err(Error::Schema(backend::failure())),
+            gbnf if gbnf.is_empty() => Err(Error::Schema(backend::take_error())),
             gbnf => Ok(Self::new(gbnf)),
         }
     }
 
     /// With `skip`, the sampler ignores that many bytes of the first token it accepts.
-    pub(super) fn compile(&self, model: &Model, skip: Option<usize>) -> Result<Raw, String> {
+    pub(super) fn compile(&self, model: &Model, skip: Option<usize>) -> Result<RawSampler, String> {
         if self.gbnf.trim().is_empty() || !model.has_tokenizer() {
             return Err("a grammar needs rules, and a model with a tokenizer".into());
         }
@@ -94,7 +94,7 @@ impl Grammar {
         let pattern = pattern.as_ref().map_or(std::ptr::null(), |pattern| pattern.as_ptr());
         backend::enter();
         // SAFETY: the strings outlive the call, which copies them, and the result is new.
-        unsafe { Raw::new(shim::tl_sampler_grammar(model.raw_vocab(), gbnf.as_ptr(), root.as_ptr(), pattern)) }
+        unsafe { RawSampler::new(shim::tl_sampler_grammar(model.raw_vocab(), gbnf.as_ptr(), root.as_ptr(), pattern)) }
             .map_err(|cause| format!("the grammar is not valid: {cause}"))
     }
 
@@ -154,32 +154,32 @@ fn check_shape(gbnf: &str) -> Result<(), String> {
 ///
 /// We look for triggers ourselves. llama.cpp uses `std::regex`, which recurses for each character
 /// and so overflows the stack on a long answer.
-pub(super) struct Constraint {
+pub(super) struct GrammarState {
     grammar: Arc<Grammar>,
-    sampler: Raw,
+    sampler: RawSampler,
     /// What was generated, until a trigger.
-    waiting: Option<Waiting>,
+    waiting: Option<BeforeTrigger>,
 }
 
 #[derive(Default)]
-struct Waiting {
+struct BeforeTrigger {
     text: Vec<u8>,
     /// Each with the offset at which it starts.
     tokens: Vec<(Token, usize)>,
 }
 
-impl Constraint {
-    pub fn new(grammar: Arc<Grammar>, sampler: Raw) -> Self {
+impl GrammarState {
+    pub fn new(grammar: Arc<Grammar>, sampler: RawSampler) -> Self {
         let is_lazy = !grammar.trigger_patterns.is_empty() || !grammar.trigger_tokens.is_empty();
         Self { grammar, sampler, waiting: is_lazy.then(Default::default) }
     }
 
-    pub fn armed(&mut self) -> Option<&mut Raw> {
+    pub fn armed(&mut self) -> Option<&mut RawSampler> {
         self.waiting.is_none().then_some(&mut self.sampler)
     }
 
     pub fn accept(&mut self, model: &Model, token: Token) -> Result<(), String> {
-        let Some(Waiting { text, tokens }) = &mut self.waiting else { return self.sampler.accept(token) };
+        let Some(BeforeTrigger { text, tokens }) = &mut self.waiting else { return self.sampler.accept(token) };
         let by_token = self.grammar.trigger_tokens.contains(&token).then_some(text.len());
         tokens.push((token, text.len()));
         text.extend(model.piece(token).unwrap_or_default());

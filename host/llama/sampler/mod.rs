@@ -9,8 +9,8 @@ use std::sync::Arc;
 pub use grammar::Grammar;
 pub use stage::Stage;
 
-use self::grammar::Constraint;
-use self::raw::{Candidates, Raw};
+use self::grammar::GrammarState;
+use self::raw::{Candidates, RawSampler};
 use super::{Error, MEDIA_TOKEN, Model, Token};
 
 /// Checked sampler stages for one model.
@@ -18,19 +18,19 @@ use super::{Error, MEDIA_TOKEN, Model, Token};
 /// Stages apply in order, but a grammar applies first wherever it stands. Unless a stage picks
 /// the token (greedy, Mirostat), one is drawn from the distribution that the stages leave.
 #[derive(Clone)]
-pub struct Chain(Arc<Prepared>);
+pub struct Chain(Arc<CompiledChain>);
 
-struct Prepared {
+struct CompiledChain {
     /// Each stage that is not a grammar, with the sampler to copy unless it needs a seed.
-    stages: Vec<(Stage, Option<Raw>)>,
-    grammars: Vec<(Arc<Grammar>, Raw)>,
+    stages: Vec<(Stage, Option<RawSampler>)>,
+    grammars: Vec<(Arc<Grammar>, RawSampler)>,
     model: Model,
 }
 
 impl Chain {
     /// Checks the stages and compiles their grammars.
     pub fn new(model: &Model, stages: &[Stage]) -> Result<Self, Error> {
-        let mut prepared = Prepared { stages: Vec::new(), grammars: Vec::new(), model: model.clone() };
+        let mut prepared = CompiledChain { stages: Vec::new(), grammars: Vec::new(), model: model.clone() };
         for (index, stage) in stages.iter().enumerate() {
             let mut add = || {
                 stage.check(model)?;
@@ -73,15 +73,16 @@ impl Chain {
     /// A sampler whose random stream depends on `seed` and `stream` alone. Penalties count the
     /// prompt's tokens, and grammars do not see them.
     pub(crate) fn start(&self, seed: u64, stream: u64, prompt: &[Token]) -> Result<Sampler, Error> {
-        let Prepared { stages, grammars, model } = &*self.0;
+        let CompiledChain { stages, grammars, model } = &*self.0;
         // llama.cpp takes 32 bits, and treats the highest value as "seed from the clock".
         let seed_for = |index: usize| (mix(mix(mix(seed) ^ stream) ^ index as u64) % u64::from(u32::MAX)) as u32;
-        let start = |(index, (stage, prepared)): (usize, &(Stage, Option<Raw>))| match prepared {
+        let start = |(index, (stage, prepared)): (usize, &(Stage, Option<RawSampler>))| match prepared {
             Some(raw) => raw.copy(),
             None => stage.build(model, seed_for(index + 1)),
         };
-        let draw = (!stages.iter().any(|(stage, _)| stage.picks())).then(|| Raw::draw(seed_for(0)));
-        let constrain = |(grammar, raw): &(Arc<Grammar>, Raw)| Ok(Constraint::new(grammar.clone(), raw.copy()?));
+        let draw = (!stages.iter().any(|(stage, _)| stage.picks())).then(|| RawSampler::draw(seed_for(0)));
+        let constrain =
+            |(grammar, raw): &(Arc<Grammar>, RawSampler)| Ok(GrammarState::new(grammar.clone(), raw.copy()?));
         let mut sampler = Sampler {
             stages: stages
                 .iter()
@@ -129,8 +130,8 @@ pub enum Grammars {
 
 /// One sequence's sampling state. After an error, discard it.
 pub struct Sampler {
-    stages: Vec<Raw>,
-    constraints: Vec<Constraint>,
+    stages: Vec<RawSampler>,
+    constraints: Vec<GrammarState>,
     /// Last, because the samplers refer to its model's vocabulary.
     chain: Chain,
 }
@@ -157,7 +158,7 @@ impl Sampler {
     fn pick(&mut self, logits: &[f32], end_bias: f32, constrained: bool) -> Result<Token, String> {
         let mut candidates = Candidates::new(&self.chain.0.model, logits, end_bias)?;
         let mut grammars: Vec<_> =
-            self.constraints.iter_mut().filter(|_| constrained).filter_map(Constraint::armed).collect();
+            self.constraints.iter_mut().filter(|_| constrained).filter_map(GrammarState::armed).collect();
         // Checking one token against a grammar is far cheaper than checking all.
         if let [(Stage::Greedy, _)] = self.chain.0.stages[..] {
             let mut best = candidates.best();

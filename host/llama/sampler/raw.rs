@@ -5,18 +5,18 @@ use std::ptr::NonNull;
 use crate::llama::{Model, Token, backend, shim, sys};
 
 /// Its owner keeps the model alive, since some samplers refer to the vocabulary.
-pub struct Raw(NonNull<sys::llama_sampler>);
+pub struct RawSampler(NonNull<sys::llama_sampler>);
 
 // SAFETY: a sampler is plain memory, tied to no thread.
-unsafe impl Send for Raw {}
+unsafe impl Send for RawSampler {}
 // SAFETY: the only use through a shared reference is `copy`, which reads.
-unsafe impl Sync for Raw {}
+unsafe impl Sync for RawSampler {}
 
-impl Raw {
+impl RawSampler {
     /// # Safety
     /// `raw` is null, or a sampler that nothing else owns.
     pub unsafe fn new(raw: *mut sys::llama_sampler) -> Result<Self, String> {
-        NonNull::new(raw).map(Self).ok_or_else(backend::failure)
+        NonNull::new(raw).map(Self).ok_or_else(backend::take_error)
     }
 
     /// Draws a token from the candidates' distribution.
@@ -33,11 +33,11 @@ impl Raw {
     /// `token` must be in the vocabulary.
     pub fn accept(&mut self, token: Token) -> Result<(), String> {
         // SAFETY: the sampler is live, and the shim catches what a grammar throws or asserts.
-        if unsafe { shim::tl_sampler_accept(self.0.as_ptr(), token) } { Ok(()) } else { Err(backend::failure()) }
+        if unsafe { shim::tl_sampler_accept(self.0.as_ptr(), token) } { Ok(()) } else { Err(backend::take_error()) }
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawSampler {
     fn drop(&mut self) {
         // SAFETY: the sampler is ours.
         unsafe { sys::llama_sampler_free(self.0.as_ptr()) }
@@ -75,13 +75,13 @@ impl Candidates {
     }
 
     /// After an error, the candidates may be empty and must not be used again.
-    pub fn apply(&mut self, sampler: &mut Raw) -> Result<(), String> {
+    pub fn apply(&mut self, sampler: &mut RawSampler) -> Result<(), String> {
         let start = self.tokens.as_mut_ptr();
         let mut array =
             sys::llama_token_data_array { data: start, size: self.tokens.len(), selected: -1, sorted: self.sorted };
         // SAFETY: the array is not empty, and holds distinct ids of the vocabulary.
         if !unsafe { shim::tl_sampler_apply(sampler.0.as_ptr(), &mut array) } {
-            return Err(backend::failure());
+            return Err(backend::take_error());
         }
         // A sampler narrows the array in place, from either end.
         let skipped = (array.data.addr() - start.addr()) / size_of::<sys::llama_token_data>();

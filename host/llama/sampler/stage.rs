@@ -3,7 +3,7 @@
 use std::ffi::CString;
 
 use super::Grammar;
-use super::raw::Raw;
+use super::raw::RawSampler;
 use crate::llama::{Model, Token, backend, shim, sys};
 
 /// A stage of a sampler [`Chain`](super::Chain). `min_keep` is the fewest tokens that one leaves.
@@ -82,14 +82,14 @@ impl Stage {
     }
 
     /// The stage must have passed [`check`](Self::check).
-    pub(super) fn build(&self, model: &Model, seed: u32) -> Result<Raw, String> {
+    pub(super) fn build(&self, model: &Model, seed: u32) -> Result<RawSampler, String> {
         let vocab = model.vocab_size();
-        let window = |length: usize| length.min(model.max_context()) as i32;
+        let capped = |length: usize| length.min(model.max_context()) as i32;
         let text = |text: &String| CString::new(text.as_str()).map_err(|error| error.to_string());
         backend::enter();
         // SAFETY: the values are checked, llama.cpp copies the arrays, and each result is new.
         unsafe {
-            Raw::new(match *self {
+            RawSampler::new(match *self {
                 Self::Greedy => sys::llama_sampler_init_greedy(),
                 Self::Temperature(temperature) => sys::llama_sampler_init_temp(temperature),
                 Self::TopK(k) => sys::llama_sampler_init_top_k(k.min(vocab) as i32),
@@ -97,12 +97,12 @@ impl Stage {
                 Self::MinP { p, min_keep } => sys::llama_sampler_init_min_p(p, min_keep.min(vocab)),
                 Self::Typical { p, min_keep } => sys::llama_sampler_init_typical(p, min_keep.min(vocab)),
                 Self::Penalties { last_n, repeat, frequency, presence } => {
-                    sys::llama_sampler_init_penalties(vocab as i32, window(last_n), repeat, frequency, presence)
+                    sys::llama_sampler_init_penalties(vocab as i32, capped(last_n), repeat, frequency, presence)
                 }
                 Self::Dry { multiplier, base, allowed_length, last_n, ref breakers } => {
                     let breakers = breakers.iter().map(text).collect::<Result<Vec<_>, _>>()?;
                     let mut pointers: Vec<_> = breakers.iter().map(|breaker| breaker.as_ptr()).collect();
-                    let (allowed, last_n) = (window(allowed_length), window(last_n));
+                    let (allowed, last_n) = (capped(allowed_length), capped(last_n));
                     shim::tl_sampler_dry(
                         model.raw_vocab(),
                         multiplier,

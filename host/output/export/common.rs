@@ -10,7 +10,7 @@ use crate::output::file::folder_for;
 use crate::output::{CaptureInfo, Error};
 
 /// Tables are written in batches of about this many values.
-pub const BATCH: usize = 4 << 20;
+pub const BATCH_VALUES: usize = 4 << 20;
 
 /// A temporary folder beside `out`, to be given that name once it is whole.
 pub fn new_folder(out: &Path) -> Result<tempfile::TempDir, Error> {

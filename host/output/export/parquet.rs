@@ -9,13 +9,13 @@ use arrow_schema::{ArrowError, DataType, Field};
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 
-use super::common::{BATCH, column, failed, hook_names};
+use super::common::{BATCH_VALUES, column, failed, hook_names};
 use crate::engine::Frame;
 use crate::output::{CaptureInfo, Error, Joined, NewFile};
 use crate::prompt::cell_text;
 
 /// A frame, with its prompt's id and its row of input as JSON.
-type Row = (Frame, Rc<(Option<String>, String)>);
+type TableRow = (Frame, Rc<(Option<String>, String)>);
 
 pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path) -> Result<(), Error> {
     let file = NewFile::create(out)?;
@@ -26,7 +26,7 @@ pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path)
         .into_iter()
         .fold(plain, |it, name| it.set_column_dictionary_enabled(name.into(), true));
     let mut writer = ArrowWriter::try_new(file.reopen()?, schema, Some(properties.build())).map_err(failed(out))?;
-    let mut flush = |rows: &[Row]| {
+    let mut flush = |rows: &[TableRow]| {
         writer.write(&batch(rows, info).map_err(failed(out))?).and_then(|()| writer.flush()).map_err(failed(out))
     };
     let (mut rows, mut size) = (Vec::new(), 0);
@@ -36,7 +36,7 @@ pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path)
         for frame in frames {
             size += frame.values.len() + about.1.len() / 4;
             rows.push((frame, about.clone()));
-            if size >= BATCH {
+            if size >= BATCH_VALUES {
                 size = 0;
                 flush(&std::mem::take(&mut rows))?;
             }
@@ -48,7 +48,7 @@ pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path)
     file.finish()
 }
 
-fn batch(rows: &[Row], info: &CaptureInfo) -> Result<RecordBatch, ArrowError> {
+fn batch(rows: &[TableRow], info: &CaptureInfo) -> Result<RecordBatch, ArrowError> {
     let origins = || rows.iter().map(|(frame, _)| &frame.origin);
     let phases = origins().map(|it| (info.index.is_some() || it.position.is_some()).then(|| it.phase.to_string()));
     let about: [(&str, ArrayRef); 7] = [

@@ -10,7 +10,7 @@ use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
 use serde_json::{Value as Json, json};
 
-use super::common::{BATCH, column, failed, hook_names, new_folder};
+use super::common::{BATCH_VALUES, column, failed, hook_names, new_folder};
 use crate::engine::Frame;
 use crate::output::file::rename_folder;
 use crate::output::{CaptureInfo, Error, Joined};
@@ -49,7 +49,7 @@ pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path)
             return Err(Error::Unfit(format!("a frame of prompt {number} has no known token: {advice}")));
         }
         waiting.extend(frames);
-        if waiting.len() * waiting[0].values.len() >= BATCH {
+        if waiting.len() * waiting[0].values.len() >= BATCH_VALUES {
             flush(std::mem::take(&mut waiting), context).map_err(failed(out))?;
         }
         Ok(())

@@ -14,7 +14,7 @@ use crate::prompt::Error;
 
 /// A model's control tokens.
 #[derive(Debug)]
-pub struct Controls {
+pub struct ControlTokens {
     /// Sorted by text.
     tokens: Vec<(String, Token)>,
     finder: AhoCorasick,
@@ -23,12 +23,12 @@ pub struct Controls {
 
 /// The stand-ins of one conversation: private-use characters that it does not contain.
 pub struct StandIns<'a> {
-    controls: &'a Controls,
+    controls: &'a ControlTokens,
     taken: Vec<char>,
     originals: HashMap<char, char>,
 }
 
-impl Controls {
+impl ControlTokens {
     pub fn new(model: &Model) -> Result<Self, Error> {
         let mut tokens: Vec<_> =
             model.parsed_tokens().map(|token| (model.token_text(token).into_owned(), token)).collect();

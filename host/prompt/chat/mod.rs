@@ -1,7 +1,7 @@
 //! From messages to the tokens that a chat model expects.
 
 mod control;
-mod dialect;
+mod format;
 mod media;
 mod messages;
 mod template;
@@ -14,15 +14,15 @@ use std::sync::{Arc, OnceLock};
 use serde_json::{Value as Json, json};
 pub use template::{ChatTemplate, thought_markers};
 
-use self::control::Controls;
-use self::dialect::Dialect;
-use super::body::{Body, Turn, Wishes};
+use self::control::ControlTokens;
+use self::format::MessageFormat;
+use super::body::{Body, TokenizeOptions, Turn};
 use super::error::warn_once;
 use super::{Columns, Error, MEDIA_MARKER, Template, cell_text, column, is_same_name};
 use crate::llama::Model;
 
 /// Stands for a message's content when we look for where the template puts it.
-const PROBE: &str = "\u{FDD0}\u{FDD1}";
+const SENTINEL: &str = "\u{FDD0}\u{FDD1}";
 
 /// How messages become a prompt.
 #[derive(Debug, Clone)]
@@ -42,8 +42,8 @@ pub struct Chat {
     /// The template's other variables, such as `reasoning_effort`.
     pub variables: Columns,
     /// That of the template whose source this is.
-    dialect: Arc<OnceLock<(String, Dialect)>>,
-    controls: Arc<Controls>,
+    format: Arc<OnceLock<(String, MessageFormat)>>,
+    controls: Arc<ControlTokens>,
 }
 
 impl Chat {
@@ -57,8 +57,8 @@ impl Chat {
             tools: None,
             reply: None,
             variables: Columns::new(),
-            dialect: Arc::default(),
-            controls: Arc::new(Controls::new(model)?),
+            format: Arc::default(),
+            controls: Arc::new(ControlTokens::new(model)?),
         })
     }
 
@@ -75,20 +75,20 @@ impl Chat {
         model: &Model,
         messages: Vec<Json>,
         columns: &Columns,
-        wishes: Wishes,
+        options: TokenizeOptions,
     ) -> Result<Body, Error> {
         let mut messages = self.with_reply(self.with_system(messages, columns)?, columns)?;
-        let dialect = self.dialect();
-        let tools = self.tools.clone().or_else(|| wishes.is_stored_chat.then(|| self.tools_of(columns))?);
-        if wishes.is_stored_chat {
+        let format = self.format();
+        let tools = self.tools.clone().or_else(|| options.is_stored_chat.then(|| self.tools_of(columns))?);
+        if options.is_stored_chat {
             self.warn_of_unused(columns);
         }
-        messages.iter_mut().try_for_each(|message| dialect.adapt(&self.template, message))?;
-        let placeholders = if wishes.media > 0 { self.placeholders(model, &mut messages) } else { Vec::new() };
+        messages.iter_mut().try_for_each(|message| format.adapt(&self.template, message))?;
+        let placeholders = if options.media > 0 { self.placeholders(model, &mut messages) } else { Vec::new() };
         let roles = messages
             .iter()
             .enumerate()
-            .map(|message| check_message(message, wishes.media > 0))
+            .map(|message| check_message(message, options.media > 0))
             .collect::<Result<Vec<_>, _>>()?;
         let last = messages.last().ok_or_else(|| Error::Column("there are no messages".into()))?;
         let is_answered = last["role"] == "assistant";
@@ -107,7 +107,7 @@ impl Chat {
         };
 
         let whole = conversation.render(None)?;
-        dialect::warn_of_lost_messages(&messages, &whole);
+        format::warn_of_lost_messages(&messages, &whole);
         let end = match is_open {
             true => conversation.content(&whole, roles.len() - 1)?.map(|content| content.end),
             false => Some(whole.len()),
@@ -117,7 +117,7 @@ impl Chat {
         })?;
 
         // The template's own BOS counts as the one that the tokenizer adds, so there is just one.
-        let (mut before, mut start) = (if wishes.special.add { model.affixes()?.0.to_vec() } else { Vec::new() }, 0);
+        let (mut before, mut start) = (if options.special.add { model.affixes()?.0.to_vec() } else { Vec::new() }, 0);
         let bos: String = before.iter().map(|&token| model.token_text(token)).collect();
         if whole[..end].starts_with(&bos) {
             start = bos.len();
@@ -136,18 +136,18 @@ impl Chat {
             })
         };
         let rendered = &whole[start..end];
-        let tokens = wishes.tokenize(rendered, |text| stand_ins.tokenize(model, text))?;
+        let tokens = options.tokenize(rendered, |text| stand_ins.tokenize(model, text))?;
         // Finding them is slow, and of no use for a prompt that is about to be refused.
-        let with_turns = wishes.turns && wishes.limit.is_none_or(|(most, _)| tokens.len() <= most);
+        let with_turns = options.turns && options.limit.is_none_or(|(most, _)| tokens.len() <= most);
         let turns = roles.into_iter().enumerate().filter(|_| with_turns).map(turn).collect::<Result<_, Error>>()?;
         Ok(Body { text: stand_ins.restore(rendered), tokens, before, after: Vec::new(), turns })
     }
 
     /// `template` is public, and may have been replaced since the first call.
-    fn dialect(&self) -> Dialect {
-        let (source, dialect) =
-            self.dialect.get_or_init(|| (self.template.source().to_owned(), Dialect::of(&self.template)));
-        if source == self.template.source() { dialect.clone() } else { Dialect::of(&self.template) }
+    fn format(&self) -> MessageFormat {
+        let (source, format) =
+            self.format.get_or_init(|| (self.template.source().to_owned(), MessageFormat::of(&self.template)));
+        if source == self.template.source() { format.clone() } else { MessageFormat::of(&self.template) }
     }
 
     /// Whether `system` or `reply` reads a column.
@@ -240,28 +240,28 @@ struct Conversation<'a> {
 }
 
 impl Conversation<'_> {
-    /// With `probed`, that message's content is replaced by [`PROBE`].
-    fn render(&self, probed: Option<usize>) -> Result<String, Error> {
+    /// With `marked`, that message's content is replaced by [`SENTINEL`].
+    fn render(&self, marked: Option<usize>) -> Result<String, Error> {
         let render = |variables: &Columns| {
             let mark = |text: String, placeholder: &String| text.replace(placeholder, MEDIA_MARKER);
             Ok(self.placeholders.iter().fold(self.template.render(variables)?, mark))
         };
-        let Some(index) = probed else { return render(&self.variables) };
+        let Some(index) = marked else { return render(&self.variables) };
         let mut variables = self.variables.clone();
         let content = &mut variables["messages"][index]["content"];
-        *content = if content.is_array() { json!([{"type": "text", "text": PROBE}]) } else { PROBE.into() };
+        *content = if content.is_array() { json!([{"type": "text", "text": SENTINEL}]) } else { SENTINEL.into() };
         render(&variables)
     }
 
     /// Where a message's content is in `whole`: the part that changes when the content does.
     /// Searching for it would be fooled by content such as "user", and by templates that trim.
     fn content(&self, whole: &str, index: usize) -> Result<Option<Range<usize>>, Error> {
-        let probed = self.render(Some(index))?;
+        let marked = self.render(Some(index))?;
         let same = |pair: &(char, char)| pair.0 == pair.1;
-        let start: usize = whole.chars().zip(probed.chars()).take_while(same).map(|(c, _)| c.len_utf8()).sum();
-        let ends = whole[start..].chars().rev().zip(probed[start..].chars().rev());
+        let start: usize = whole.chars().zip(marked.chars()).take_while(same).map(|(c, _)| c.len_utf8()).sum();
+        let ends = whole[start..].chars().rev().zip(marked[start..].chars().rev());
         let tail: usize = ends.take_while(same).map(|(c, _)| c.len_utf8()).sum();
-        let (changed, replacement) = (start..whole.len() - tail, &probed[start..probed.len() - tail]);
+        let (changed, replacement) = (start..whole.len() - tail, &marked[start..marked.len() - tail]);
 
         // A template may treat content specially, as when it lifts a thought block out of it.
         let content = &self.variables["messages"][index]["content"];
@@ -273,10 +273,10 @@ impl Conversation<'_> {
             whole[around.clone()].rfind(typed).map(|offset| around.start + offset..around.start + offset + typed.len())
         });
         Ok(match replacement {
-            PROBE | "" if changed.is_empty() || replacement == PROBE => {
-                Some(changed).filter(|_| probed.contains(PROBE))
+            SENTINEL | "" if changed.is_empty() || replacement == SENTINEL => {
+                Some(changed).filter(|_| marked.contains(SENTINEL))
             }
-            _ => found.or(Some(changed).filter(|_| replacement.ends_with(PROBE))),
+            _ => found.or(Some(changed).filter(|_| replacement.ends_with(SENTINEL))),
         })
     }
 }

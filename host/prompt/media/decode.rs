@@ -18,15 +18,15 @@ const SAMPLE_RATES: std::ops::RangeInclusive<u32> = 1000..=384_000;
 /// channel at `sample_rate`. Without a rate, audio is an error.
 pub fn decode_media(bytes: &[u8], sample_rate: Option<u32>) -> Result<Signal, String> {
     let decoded = std::panic::catch_unwind(|| match image::guess_format(bytes) {
-        Ok(_) => picture(bytes).map_err(|error| format!("the image cannot be read: {error}")),
-        Err(_) => sound(bytes, sample_rate).map_err(|error| error.to_string()),
+        Ok(_) => decode_image(bytes).map_err(|error| format!("the image cannot be read: {error}")),
+        Err(_) => decode_audio(bytes, sample_rate).map_err(|error| error.to_string()),
     });
     decoded.unwrap_or_else(|_| Err("the file is damaged".into()))
 }
 
 type Failure = Box<dyn std::error::Error>;
 
-fn picture(bytes: &[u8]) -> Result<Signal, Failure> {
+fn decode_image(bytes: &[u8]) -> Result<Signal, Failure> {
     let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
     let (width, height) = decoder.dimensions();
     if u64::from(width) * u64::from(height) > MAX_PIXELS {
@@ -54,12 +54,12 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
     !rest.windows(2).any(|pair| pair == [0xFF, 0xD9])
 }
 
-fn sound(bytes: &[u8], wanted_rate: Option<u32>) -> Result<Signal, Failure> {
+fn decode_audio(bytes: &[u8], wanted_rate: Option<u32>) -> Result<Signal, Failure> {
     let unknown = "it is none of PNG, JPEG, GIF, WebP, BMP, WAV, FLAC and MP3, or is damaged";
     let stream = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
-    let probed =
+    let marked =
         symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
-    let mut format = probed.map_err(|_| unknown)?;
+    let mut format = marked.map_err(|_| unknown)?;
     let track = format.default_track(TrackType::Audio).ok_or(unknown)?;
     let (id, codec) = (track.id, track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or(unknown)?);
     let wanted_rate = wanted_rate.ok_or("it is audio, and the projector takes none")?;

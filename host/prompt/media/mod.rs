@@ -63,7 +63,7 @@ pub struct Placed {
 impl Placed {
     pub(super) fn new(start: usize, encoded: Arc<Encoded>) -> Self {
         let digest = Sha256::new_with_prefix(bytemuck::cast_slice(encoded.values()))
-            .chain_update(bytemuck::cast_slice(encoded.places()))
+            .chain_update(bytemuck::cast_slice(encoded.coords()))
             .finalize();
         Self { start, hash: bytemuck::pod_read_unaligned::<u64>(&digest[..8]) | 1, encoded }
     }
@@ -75,14 +75,14 @@ impl Placed {
 }
 
 /// Where an item of one prompt is.
-pub(super) enum Address {
-    Written(String),
+pub(super) enum MediaSource {
+    PathOrUrl(String),
     Bytes(Arc<[u8]>),
 }
 
 /// An item that has been read and measured.
 #[derive(Clone)]
-pub(super) struct Item {
+pub(super) struct LoadedItem {
     pub is_audio: bool,
     pub parts: Vec<Part>,
     hash: [u8; 32],
@@ -90,41 +90,41 @@ pub(super) struct Item {
 }
 
 /// Opens and encodes the media of one job.
-pub(super) struct Opener {
+pub(super) struct MediaLoader {
     media: Media,
-    recent: VecDeque<Item>,
+    recent: VecDeque<LoadedItem>,
     /// The present prompt's items, each with its split unless it is encoded already.
-    pub opened: Vec<(Item, Option<Split>)>,
+    pub opened: Vec<(LoadedItem, Option<Split>)>,
 }
 
-impl Opener {
+impl MediaLoader {
     pub fn new(media: Media) -> Self {
         Self { media, recent: VecDeque::new(), opened: Vec::new() }
     }
 
     /// Begins a prompt, and returns the recipe's items for it.
-    pub fn begin(&mut self, columns: &Columns) -> Result<Vec<Address>, Error> {
+    pub fn begin(&mut self, columns: &Columns) -> Result<Vec<MediaSource>, Error> {
         self.opened.clear();
-        let address = |item: &MediaItem| match item {
-            MediaItem::Bytes(bytes) => Ok(Some(Address::Bytes(bytes.clone()))),
-            MediaItem::Template(template) => {
-                Ok(Some(template.render(columns)?.trim().to_owned()).filter(|it| !it.is_empty()).map(Address::Written))
-            }
+        let source = |item: &MediaItem| match item {
+            MediaItem::Bytes(bytes) => Ok(Some(MediaSource::Bytes(bytes.clone()))),
+            MediaItem::Template(template) => Ok(Some(template.render(columns)?.trim().to_owned())
+                .filter(|it| !it.is_empty())
+                .map(MediaSource::PathOrUrl)),
         };
-        self.media.items.iter().map(address).filter_map(Result::transpose).collect()
+        self.media.items.iter().map(source).filter_map(Result::transpose).collect()
     }
 
     /// Adds the prompt's next item. Returns whether it is audio.
-    pub fn open(&mut self, address: Address) -> Result<bool, Error> {
-        let name = match &address {
-            Address::Written(path) if !path.starts_with("data:") => {
+    pub fn open(&mut self, source: MediaSource) -> Result<bool, Error> {
+        let name = match &source {
+            MediaSource::PathOrUrl(path) if !path.starts_with("data:") => {
                 format!(" ({})", &path[..path.floor_char_boundary(200)])
             }
             _ => String::new(),
         };
         let number = self.opened.len();
         let opened =
-            self.read(address).map_err(|problem| Error::Media(format!("media item {number}{name}: {problem}")))?;
+            self.read(source).map_err(|problem| Error::Media(format!("media item {number}{name}: {problem}")))?;
         self.opened.push(opened);
         Ok(self.opened[number].0.is_audio)
     }
@@ -143,7 +143,7 @@ impl Opener {
         Ok(all)
     }
 
-    fn read(&self, address: Address) -> Result<(Item, Option<Split>), String> {
+    fn read(&self, source: MediaSource) -> Result<(LoadedItem, Option<Split>), String> {
         let projector = self.media.projector.as_ref().ok_or("there is no projector; set `model.projector`")?;
         if self.opened.len() >= MAX_ITEMS {
             return Err(format!("a prompt may have at most {MAX_ITEMS}"));
@@ -152,9 +152,9 @@ impl Opener {
         if let Some(limit) = self.media.max_rows.filter(|&limit| so_far > limit) {
             return Err(format!("those before it already make {so_far} tokens, and `media_tokens` is {limit}"));
         }
-        let bytes = match address {
-            Address::Bytes(bytes) => bytes,
-            Address::Written(written) => self.fetch(&written)?.into(),
+        let bytes = match source {
+            MediaSource::Bytes(bytes) => bytes,
+            MediaSource::PathOrUrl(written) => self.fetch(&written)?.into(),
         };
         let hash = Sha256::digest(&bytes).into();
         if let Some(item) = self.recent.iter().find(|item| item.hash == hash) {
@@ -162,8 +162,12 @@ impl Opener {
         }
         let signal = decode_media(&bytes, projector.sample_rate())?;
         let split = projector.split(&signal).map_err(|error| error.to_string())?;
-        let item =
-            Item { is_audio: matches!(signal, Signal::Audio { .. }), parts: split.parts(), hash, encoded: Vec::new() };
+        let item = LoadedItem {
+            is_audio: matches!(signal, Signal::Audio { .. }),
+            parts: split.parts(),
+            hash,
+            encoded: Vec::new(),
+        };
         for part in &item.parts {
             if let (&Part::Rows { count, is_causal: false }, Some(ubatch)) = (part, self.media.ubatch)
                 && count > ubatch

@@ -2,28 +2,28 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{Address, MEDIA_MARKER, Opener};
+use super::{MEDIA_MARKER, MediaLoader, MediaSource};
 use crate::prompt::Error;
 
 /// Opens the items, and returns the text with a marker for each.
-pub fn in_text(text: String, items: Vec<Address>, opener: &mut Opener) -> Result<String, Error> {
+pub fn in_text(text: String, items: Vec<MediaSource>, loader: &mut MediaLoader) -> Result<String, Error> {
     if items.is_empty() {
         return Ok(text);
     }
     let ahead = MEDIA_MARKER.repeat(unmarked(text.matches(MEDIA_MARKER).count(), items.len())?);
-    items.into_iter().try_for_each(|item| opener.open(item).map(drop))?;
+    items.into_iter().try_for_each(|item| loader.open(item).map(drop))?;
     Ok(ahead + &text)
 }
 
 /// Opens the items, and any media in the messages' own parts. Each becomes a part of the type `image`
 /// or `audio`, as chat templates know them. Unmarked items go ahead of the user's last message.
-pub fn in_messages(messages: &mut [Json], items: Vec<Address>, opener: &mut Opener) -> Result<(), Error> {
+pub fn in_messages(messages: &mut [Json], items: Vec<MediaSource>, loader: &mut MediaLoader) -> Result<(), Error> {
     let parts_of = |message: &Json| match &message["content"] {
         Json::String(text) => vec![json!({"type": "text", "text": text})],
         content => content.as_array().cloned().unwrap_or_default(),
     };
     let all = || messages.iter().flat_map(parts_of);
-    if items.is_empty() && all().all(|part| address(&part).is_none()) {
+    if items.is_empty() && all().all(|part| source_of(&part).is_none()) {
         return Ok(());
     }
     let markers = all().map(|part| part["text"].as_str().map_or(0, |text| text.matches(MEDIA_MARKER).count())).sum();
@@ -35,13 +35,13 @@ pub fn in_messages(messages: &mut [Json], items: Vec<Address>, opener: &mut Open
 
     let mut items = items.into_iter();
     for (index, message) in messages.iter_mut().enumerate() {
-        let (mut parts, before) = (Vec::new(), opener.opened.len());
-        let mut open = |item| Ok::<_, Error>(json!({"type": if opener.open(item)? { "audio" } else { "image" }}));
+        let (mut parts, before) = (Vec::new(), loader.opened.len());
+        let mut open = |item| Ok::<_, Error>(json!({"type": if loader.open(item)? { "audio" } else { "image" }}));
         for item in items.by_ref().take(if last_user == Some(index) { ahead } else { 0 }) {
             parts.push(open(item)?);
         }
         for part in parts_of(message) {
-            match (address(&part), part["text"].as_str()) {
+            match (source_of(&part), part["text"].as_str()) {
                 (Some(item), _) => parts.push(open(item)?),
                 (None, Some(text)) => {
                     for (number, text) in text.split(MEDIA_MARKER).enumerate() {
@@ -54,7 +54,7 @@ pub fn in_messages(messages: &mut [Json], items: Vec<Address>, opener: &mut Open
                 }
             }
         }
-        if opener.opened.len() > before {
+        if loader.opened.len() > before {
             message["content"] = parts.into();
         }
     }
@@ -62,7 +62,7 @@ pub fn in_messages(messages: &mut [Json], items: Vec<Address>, opener: &mut Open
 }
 
 /// A part's media, as OpenAI or Transformers writes it.
-fn address(part: &Json) -> Option<Address> {
+fn source_of(part: &Json) -> Option<MediaSource> {
     let written = match part["type"].as_str()? {
         "input_audio" => format!("data:;base64,{}", part["input_audio"]["data"].as_str()?),
         kind @ ("image_url" | "image" | "audio") => [&part[kind]["url"], &part[kind], &part["url"], &part["path"]]
@@ -71,7 +71,7 @@ fn address(part: &Json) -> Option<Address> {
             .to_owned(),
         _ => return None,
     };
-    Some(Address::Written(written))
+    Some(MediaSource::PathOrUrl(written))
 }
 
 /// How many items go ahead of the text.

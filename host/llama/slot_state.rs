@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Row;
 
 #[derive(Clone, Default)]
-pub(super) struct Sequence {
+pub(super) struct SlotState {
     /// In rows.
     pub length: usize,
     /// A pass exited early, so the later layers' cache is not to be trusted.
@@ -16,7 +16,7 @@ pub(super) struct Sequence {
     media: Vec<(Range<usize>, i32)>,
 }
 
-impl Sequence {
+impl SlotState {
     /// The position of the row at `index`, unless that is inside a piece of media.
     pub fn position(&self, index: usize) -> Option<i32> {
         match self.media.iter().rfind(|(rows, _)| rows.start < index) {
@@ -35,7 +35,7 @@ impl Sequence {
             let end = start + media.encoded.count();
             self.media.push((start..end, end as i32 - position - media.encoded.advance as i32));
         }
-        Some(media.place(position))
+        Some(media.coords(position))
     }
 
     /// Its first rows.

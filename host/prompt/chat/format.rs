@@ -12,7 +12,7 @@ use crate::prompt::{Columns, Error};
 const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 #[derive(Debug, Clone, Default)]
-pub struct Dialect {
+pub struct MessageFormat {
     /// What it writes between two parts of text, if it reads parts.
     separator: Option<String>,
     /// It shows nothing of a content that is a plain text.
@@ -33,7 +33,7 @@ struct CallForm {
     flat: bool,
 }
 
-impl Dialect {
+impl MessageFormat {
     pub fn of(template: &ChatTemplate) -> Self {
         let render = |messages: Json| {
             let variables =
@@ -46,7 +46,7 @@ impl Dialect {
             .filter(|text| !text.contains("tl0"))
             .and_then(|text| Some(text.split_once("tl1")?.1.split_once("tl2")?.0.to_owned()));
         let needs_parts = separator.is_some() && !asking("tl1".into()).is_some_and(|text| text.contains("tl1"));
-        let mut dialect = Self { separator, needs_parts, ..Self::default() };
+        let mut format = Self { separator, needs_parts, ..Self::default() };
 
         let calling = |form: CallForm| {
             let function = json!({"name": "tl1", "arguments": {"tl2": ["tl3"]}});
@@ -57,7 +57,7 @@ impl Dialect {
                 json!({"role": "tool", "content": "b", "tool_call_id": "123456789", "name": "f"}),
             ];
             form.apply(&mut messages[1]);
-            messages.iter_mut().for_each(|message| dialect.shape_content(message));
+            messages.iter_mut().for_each(|message| format.shape_content(message));
             render(json!(messages)).filter(|text| ["tl1", "tl2", "tl3"].iter().all(|mark| text.contains(mark)))
         };
         let forms =
@@ -66,9 +66,9 @@ impl Dialect {
         let is_sound = |form: &CallForm| calling(*form).is_some_and(|text| !text.contains("{'tl2'"));
         let calls = forms.into_iter().find(is_sound);
         let as_text = calls.and_then(|form| calling(CallForm { text_arguments: true, ..form }));
-        (dialect.calls, dialect.takes_text_arguments) =
+        (format.calls, format.takes_text_arguments) =
             (calls, as_text.is_some_and(|text| text.contains(r#"{"tl2": ["tl3"]}"#)));
-        dialect
+        format
     }
 
     /// Puts a clean message into this form, and warns of what the template will leave out.

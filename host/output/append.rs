@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use super::Error;
 
-pub(super) struct Log {
+pub(super) struct AppendFile {
     path: PathBuf,
     file: BufWriter<File>,
     length: u64,
     committed: u64,
 }
 
-impl Log {
+impl AppendFile {
     /// Opens it with its first `length` bytes, which it must have, and no others.
     pub fn open(path: PathBuf, length: u64) -> Result<Self, Error> {
         let file = File::options()
