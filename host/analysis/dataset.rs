@@ -16,16 +16,15 @@ use crate::prompt::Variants;
 /// The most bytes of frames in memory at once, unless a single layer is more.
 const BUDGET: usize = 1 << 30;
 
-/// How frames get their classes.
 #[derive(Debug, Clone, Copy)]
 pub enum Classes<'a> {
-    /// By their labels, of which there must be two or more.
+    /// By their labels. There must be at least two different ones.
     ByLabel,
-    /// By their labels, as those of the data that a probe was trained on. One class will do.
+    /// By their labels, with the positive label of this training set. One class alone is allowed.
     Like(&'a Dataset),
-    /// The first run's are positive. With `pairs`, prompts of equal numbers form a group unless a column gives groups.
+    /// The first run's frames are positive, and the others negative.
     ByRun {
-        /// See above.
+        /// Whether prompts with the same number form a group, unless a column gives the groups.
         pairs: bool,
     },
 }
@@ -34,20 +33,17 @@ pub enum Classes<'a> {
 #[derive(Debug)]
 pub struct Dataset {
     folders: Vec<PathBuf>,
-    /// How later runs' rows differ from the first's.
+    /// Warnings about later runs whose model, point or tokens differ from the first run's.
     pub mismatches: Vec<String>,
-    /// All the labels that occur.
     labels: IndexSet<String>,
     /// A hash of each prompt that has frames.
     prompts: HashSet<u64>,
     is_per_token: bool,
     /// The first run's manifest.
     pub manifest: Manifest,
-    /// The capture's name.
     pub capture: String,
-    /// What each row of a frame is.
+    /// The point and layer of each row of a frame.
     pub rows: Vec<Label>,
-    /// The positive label.
     pub positive: String,
     /// For each frame, whether it has that label.
     pub classes: Vec<bool>,
@@ -107,7 +103,7 @@ impl Dataset {
                     Classes::ByRun { .. } => (["first", "second"][run.min(1)].into(), lookup.group(&outcome)?),
                     _ => (labels::canonical(&lookup.text(&outcome, &labelling.label)?), lookup.group(&outcome)?),
                 };
-                // Numbers of rows and prompts mean the same in two runs only if those are paired.
+                // Equal record or prompt numbers in two runs are unrelated, unless the runs are paired.
                 if run > 0 && labelling.group.is_none() && !matches!(classes, Classes::ByRun { .. }) {
                     group = format!("{group} of {}", folder.display());
                 }
@@ -133,7 +129,7 @@ impl Dataset {
         Ok(data)
     }
 
-    /// Fails unless a run's frames can stand beside the first run's, and notes how else they differ.
+    /// Fails unless a run's capture has the first run's rows and width. Other differences go to `mismatches`.
     fn check_compatible(&mut self, folder: &std::path::Path, other: &Manifest) -> Result<(), Error> {
         let info = &other.captures[&self.capture];
         if info.rows != self.rows || info.shape[2] != self.width as u64 {
@@ -150,7 +146,7 @@ impl Dataset {
         Ok(())
     }
 
-    /// What one of its rows is.
+    /// Identifies the activations in one row of the capture.
     pub fn provenance(&self, row: usize) -> Provenance {
         let Manifest { model, pipeline, .. } = &self.manifest;
         Provenance {
@@ -159,17 +155,17 @@ impl Dataset {
         }
     }
 
-    /// How many of its distinct prompts another has too, and how many it has.
+    /// Returns how many of its distinct prompts are also in `other`, and how many it has in all.
     pub fn overlap(&self, other: &Self) -> (usize, usize) {
         (self.prompts.intersection(&other.prompts).count(), self.prompts.len())
     }
 
-    /// How many rows to read at once.
+    /// The number of rows of each frame that fit in [`BUDGET`], and at least 1.
     pub(super) fn rows_per_read(&self) -> usize {
         (BUDGET / (self.classes.len() * self.width * size_of::<f32>())).max(1)
     }
 
-    /// Some of the rows, each as a `(frames, width)` matrix.
+    /// Reads each of `rows` as a `(frames, width)` matrix. Fails if a value is not finite.
     pub(super) fn read(&self, rows: &[usize]) -> Result<Vec<Array2<f32>>, Error> {
         let mut matrices = Vec::from_iter(rows.iter().map(|_| Array2::zeros((0, self.width))));
         let too_large = |_| unfit("a layer of the capture does not fit in memory");

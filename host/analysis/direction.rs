@@ -10,17 +10,16 @@ use crate::engine::Point;
 use crate::llama::ControlVector;
 use crate::output::{Error, NewFile, Provenance, npy};
 
-/// How a direction is found.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Method {
     /// The positive class's mean minus the other's. With groups, the mean of each group's difference.
     #[default]
     Mean,
-    /// The first principal component of the groups' differences, uncentred, as a unit vector towards the positive class.
+    /// The first uncentred principal component of the groups' differences: a unit vector towards the positive class.
     Pca,
 }
 
-/// A vector for each layer of a capture.
+/// Computes a direction for each layer of a capture. Fails unless each row is of a different layer.
 pub fn direction(data: &Dataset, method: Method) -> Result<ControlVector, Error> {
     let layers: Option<Vec<_>> = data.rows.iter().map(|row| row.layer).collect();
     let is_distinct =
@@ -64,8 +63,8 @@ fn find(frames: ArrayView2<f32>, pairs: &[[Vec<usize>; 2]], method: Method) -> A
     }
 }
 
-/// Writes a direction of a data set as `.npz` or, by the path's extension, as a control-vector GGUF. Returns what its
-/// user should know about it.
+/// Writes directions as an `.npz` or a control-vector GGUF, by the path's extension. Returns a caveat for the user, if
+/// there is one.
 pub fn save_direction(vectors: &ControlVector, data: &Dataset, path: &Path) -> Result<Option<&'static str>, Error> {
     let is_output = data.rows.iter().all(|row| row.point == Some(Point::ResidPost));
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();

@@ -1,4 +1,4 @@
-//! Which class and group each prompt is in.
+//! Finds each prompt's class and group.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -15,23 +15,23 @@ use crate::prompt::{Columns, Variants, cell_text, column, missing_column};
 const PAIRS: [[&str; 2]; 6] =
     [["1", "0"], ["1", "-1"], ["true", "false"], ["yes", "no"], ["positive", "negative"], ["pos", "neg"]];
 
-/// Where a run's labels are.
+/// Which columns hold a run's labels and groups.
 #[derive(Debug, Clone, Default)]
 pub struct Labelling {
-    /// The column that holds them.
+    /// The column that holds the labels.
     pub label: String,
-    /// The positive one, against all others. Default: the first of a pair such as 1 and 0, or true and false.
+    /// The positive label; all others are negative. Default: the first of a pair such as 1 and 0, or true and false.
     pub positive: Option<String>,
     /// A column whose equal values keep prompts together.
     pub group: Option<String>,
-    /// A prompt file whose rows are joined to the run's on their id, and whose columns come first.
+    /// A file whose records are joined to the run's by id. Its columns take precedence over the run's.
     pub file: Option<PathBuf>,
 }
 
-/// Finds the columns of a run's prompts.
+/// Looks up a prompt's columns, in the run's results or in a joined file.
 pub(super) struct ColumnLookup {
     joined: Option<(PathBuf, HashMap<String, Columns>)>,
-    /// The column whose equal values keep prompts together. The variants of one row stay together by default.
+    /// The column whose equal values keep prompts together. By default the variants of one record stay together.
     group: Option<String>,
 }
 
@@ -79,14 +79,14 @@ impl ColumnLookup {
     }
 }
 
-/// A label in the one spelling of all that mean the same: `TRUE` is `true`, and `1.0` is `1`.
+/// Normalises a label's spelling: `TRUE` becomes `true`, and `1.0` becomes `1`.
 pub(super) fn canonical(label: &str) -> String {
     let label = label.trim();
     let number = label.parse::<f64>().ok().filter(|number| number.abs() < 1e15);
     number.map_or_else(|| label.to_lowercase(), |number| (number + 0.0).to_string())
 }
 
-/// The positive one of a run's canonical labels.
+/// Chooses the positive label among canonical `labels`. Fails if there is no obvious or requested one.
 pub(super) fn positive(labels: &IndexSet<String>, labelling: &Labelling) -> Result<String, Error> {
     let shown =
         Vec::from_iter(labels.iter().take(12).map(|label| format!("{:?}", &label[..label.floor_char_boundary(40)])))

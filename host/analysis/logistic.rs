@@ -1,6 +1,6 @@
 //! Logistic regression with an L2 penalty on standardised features, by L-BFGS.
 //!
-//! The models of all folds advance together, so that each round reads the frames twice, as two matrix products.
+//! The models of all folds are optimised together, so each iteration is two matrix products over the frames.
 
 use std::collections::VecDeque;
 
@@ -10,10 +10,10 @@ use super::pca::mean;
 
 const MAX_ROUNDS: usize = 2000;
 const MEMORY: usize = 20;
-/// A model is fitted when no entry of its mean loss's gradient is larger. A weaker penalty needs less.
+/// A model has converged when no entry of its mean loss's gradient is larger. A weaker penalty lowers this limit.
 const TOLERANCE: f64 = 2e-5;
 
-/// For each frame its class, or `None` if the model must not learn from it.
+/// Each frame's class, or `None` if the frame is held out.
 pub type TrainingSet = Vec<Option<bool>>;
 
 /// Scores a raw frame as `weights · frame + bias`.
@@ -30,24 +30,24 @@ impl Linear {
     }
 }
 
-/// One model on its way. The last coefficient is the bias.
+/// The L-BFGS state of one model. The last coefficient is the bias.
 struct Optimizer<'a> {
-    training_set: &'a TrainingSet,
-    /// The frames are standardised once, over all of them. Weighting the penalty by a feature's variance
-    /// in the lesson gives the very model that standardising by the lesson alone would, so nothing leaks.
+    train: &'a TrainingSet,
+    /// The frames are standardised once, over all of them. Weighting the penalty by each feature's variance in the
+    /// training set gives the same model as standardising by that set alone, so held-out frames do not leak.
     penalty: Array1<f64>,
     coefficients: Array1<f64>,
-    /// The largest entry that the gradient may keep, and whether it is down to that.
+    /// The model has converged when no entry of the gradient is larger.
     limit: f64,
     converged: bool,
     logits: Vec<f64>,
     /// The last step, and the gradient before it.
     last: Option<(Array1<f64>, Array1<f64>)>,
-    /// Steps, what each did to the gradient, and the product of the two.
+    /// Recent steps, newest first, each with its change in the gradient and the dot product of the two.
     history: VecDeque<(Array1<f64>, Array1<f64>, f64)>,
 }
 
-/// A model for each lesson, minimising the summed loss plus `l2 / 2` times the squared standardised weights.
+/// Fits a model to each training set, minimising the summed loss plus `l2 / 2` times the squared standardised weights.
 pub fn fit(frames: ArrayView2<f32>, training_sets: &[TrainingSet], l2: f64) -> Vec<Linear> {
     let (count, width) = frames.dim();
     let (centre, spread) = moments(frames, &Vec::from_iter(0..count));
@@ -57,7 +57,7 @@ pub fn fit(frames: ArrayView2<f32>, training_sets: &[TrainingSet], l2: f64) -> V
     };
     let design = Array2::from_shape_fn((count, width + 1), standard);
 
-    let start = |training_set| Optimizer::new(training_set, design.view(), l2);
+    let start = |train| Optimizer::new(train, design.view(), l2);
     let mut fits = Vec::from_iter(training_sets.iter().map(start));
     let mut open = Vec::from_iter(&mut fits);
     for _ in 0..MAX_ROUNDS {
@@ -104,31 +104,21 @@ fn sigmoid(logit: f64) -> f64 {
 }
 
 impl<'a> Optimizer<'a> {
-    fn new(training_set: &'a TrainingSet, design: ArrayView2<f32>, l2: f64) -> Self {
+    fn new(train: &'a TrainingSet, design: ArrayView2<f32>, l2: f64) -> Self {
         let mut penalty =
-            moments(design, &Vec::from_iter((0..training_set.len()).filter(|&frame| training_set[frame].is_some()))).1
-                * l2;
+            moments(design, &Vec::from_iter((0..train.len()).filter(|&frame| train[frame].is_some()))).1 * l2;
         penalty[design.ncols() - 1] = 0.0;
-        let (coefficients, logits) = (Array1::zeros(design.ncols()), vec![0.0; training_set.len()]);
-        let limit = TOLERANCE * l2.clamp(0.01, 1.0) * training_set.iter().flatten().count() as f64;
-        Self {
-            training_set,
-            limit,
-            converged: false,
-            penalty,
-            coefficients,
-            logits,
-            last: None,
-            history: VecDeque::new(),
-        }
+        let (coefficients, logits) = (Array1::zeros(design.ncols()), vec![0.0; train.len()]);
+        let limit = TOLERANCE * l2.clamp(0.01, 1.0) * train.iter().flatten().count() as f64;
+        Self { train, limit, converged: false, penalty, coefficients, logits, last: None, history: VecDeque::new() }
     }
 
-    /// The loss's derivative by a frame's logit, once that is shifted.
+    /// The derivative of the loss with respect to a frame's logit, evaluated at that logit plus `shift`.
     fn residual(&self, frame: usize, shift: f64) -> f64 {
-        self.training_set[frame].map_or(0.0, |class| sigmoid(self.logits[frame] + shift) - f64::from(u8::from(class)))
+        self.train[frame].map_or(0.0, |class| sigmoid(self.logits[frame] + shift) - f64::from(u8::from(class)))
     }
 
-    /// Where to go next, given the loss's gradient, unless it is there.
+    /// The next search direction, given the loss's gradient. Returns None once the model has converged.
     fn direction(&mut self, of_loss: ArrayView1<f32>) -> Option<Array1<f32>> {
         let gradient = of_loss.mapv(f64::from) + &self.penalty * &self.coefficients;
         self.converged = gradient.iter().all(|entry| entry.abs() <= self.limit);
@@ -161,7 +151,7 @@ impl<'a> Optimizer<'a> {
         Some(direction.mapv(|entry| entry as f32))
     }
 
-    /// Moves to near the lowest point along a direction, which changes the logits by `slopes`.
+    /// Does a line search along `direction` and takes the step. A unit step changes the logits by `slopes`.
     fn advance(&mut self, direction: Array1<f64>, slopes: &[f64]) {
         let weighted = &self.penalty * &direction;
         let (linear, quadratic) = (weighted.dot(&self.coefficients), weighted.dot(&direction));

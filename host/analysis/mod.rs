@@ -1,4 +1,4 @@
-//! What is made of a finished run: probes, directions and reports.
+//! Analyses a finished run: linear probes, steering directions and reports.
 
 mod dataset;
 mod direction;
@@ -22,7 +22,7 @@ fn unfit(message: impl ToString) -> Error {
     Error::Unfit(message.to_string())
 }
 
-/// A pseudo-random number for each seed and item: SplitMix64. Sorting by it shuffles, alike in every version.
+/// SplitMix64 of a seed and an item. Sorting by it gives a shuffle that is the same in every version.
 fn random_key(seed: u64, item: u64) -> u64 {
     let scramble = |state: u64| {
         let state = (state ^ (state >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);

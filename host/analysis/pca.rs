@@ -4,7 +4,7 @@ use ndarray::{Array1, Array2, ArrayView2, Axis};
 
 use super::random_key;
 
-/// Summed in `f64`. It is zero for no rows.
+/// The mean of the chosen rows, summed in `f64`. It is zero if none is chosen.
 pub fn mean(rows: ArrayView2<f32>, chosen: impl IntoIterator<Item = usize>) -> Array1<f64> {
     let (mut sum, mut count) = (Array1::<f64>::zeros(rows.ncols()), 0.0f64);
     for row in chosen {
@@ -14,8 +14,8 @@ pub fn mean(rows: ArrayView2<f32>, chosen: impl IntoIterator<Item = usize>) -> A
     sum / count.max(1.0)
 }
 
-/// The `count` unit vectors along which the rows have the most energy, without centring them. It stops when
-/// none moves by more than `tolerance`, or after `rounds`. A vector is zero if the rows have no such direction.
+/// The first `count` principal components of the uncentred rows, as unit vectors. It stops when they move by less than
+/// `tolerance`, or after `rounds`. A vector is zero if the rows have no such direction.
 pub fn components(rows: ArrayView2<f32>, count: usize, rounds: usize, tolerance: f32) -> Array2<f32> {
     let largest = rows.fold(f32::MIN_POSITIVE, |largest, value| largest.max(value.abs()));
     let rows = &rows / largest;
@@ -27,7 +27,7 @@ pub fn components(rows: ArrayView2<f32>, count: usize, rounds: usize, tolerance:
         for index in 0..count {
             let (done, mut rest) = next.view_mut().split_at(Axis(0), index);
             let mut vector = rest.row_mut(0);
-            // Twice, since a first component that dwarfs this one leaves rounding that is not small beside it.
+            // Orthogonalises twice, since a much larger earlier component leaves a rounding error as large as this one.
             for earlier in done.rows().into_iter().chain(done.rows()) {
                 let overlap = vector.dot(&earlier);
                 vector.scaled_add(-overlap, &earlier);

@@ -1,4 +1,4 @@
-//! A logistic probe for each layer, scored on frames that it has not seen.
+//! Trains a logistic probe for each layer, and scores it on held-out frames.
 
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
@@ -9,14 +9,13 @@ use super::{Dataset, Probe, random_key, unfit};
 use crate::engine::{Label, resolve_index};
 use crate::output::Error;
 
-/// How to train and score probes.
 #[derive(Debug, Clone)]
 pub struct ProbeOptions {
-    /// Only this layer; negative ones count from the end.
+    /// The only layer to probe; a negative one counts from the end. Default: all.
     pub layer: Option<i64>,
-    /// The folds of cross-validation, or as many as there are groups.
+    /// The number of cross-validation folds, lowered to the number of groups if that is less. Default: 5.
     pub folds: usize,
-    /// The strength of the penalty: scikit-learn's `1 / C`.
+    /// The strength of the L2 penalty: scikit-learn's `1 / C`. Default: 1.
     pub l2: f64,
     /// Decides the folds and the shuffled labels.
     pub seed: u64,
@@ -31,7 +30,7 @@ impl Default for ProbeOptions {
 /// How well held-out frames were classified.
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Score {
-    /// The share that is right at a threshold of one half.
+    /// The fraction classified correctly at a threshold of 0.5.
     pub accuracy: f64,
     /// The area under the ROC curve. NaN if there is only one class.
     pub auc: f64,
@@ -40,13 +39,13 @@ pub struct Score {
 /// The scores of one row of a capture.
 #[derive(Debug, Clone, Serialize)]
 pub struct LayerScore {
-    /// What the row is.
+    /// The row's point and layer.
     #[serde(flatten)]
     pub row: Label,
-    /// With the true labels.
+    /// The score when trained on the true labels.
     #[serde(flatten)]
     pub score: Score,
-    /// With the training labels shuffled.
+    /// The score when trained on shuffled labels, as a control.
     pub baseline: Score,
     /// With a test run, the scores of cross-validation on the training run, by which the best row is chosen.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,16 +54,17 @@ pub struct LayerScore {
     pub converged: bool,
 }
 
-/// What probing found.
+/// The scores of all probed rows, and the best row's probe.
 #[derive(Debug, Clone)]
 pub struct Probed {
-    /// For each row that was probed.
+    /// The scores of each row that was probed.
     pub layers: Vec<LayerScore>,
-    /// The index in `layers` with the best cross-validated accuracy, and then the best AUC. A test run has no say in it.
+    /// The index in `layers` with the best cross-validated accuracy, and then the best AUC. A test run does not affect
+    /// it.
     pub best: usize,
     /// That row's probe, trained on all the frames.
     pub probe: Probe,
-    /// The folds, unless another run was the test.
+    /// The number of folds. `None` if the scores come from a test run.
     pub folds: Option<usize>,
 }
 
@@ -100,7 +100,7 @@ pub fn probe(data: &Dataset, test: Option<&Dataset>, options: &ProbeOptions) -> 
     };
 
     let splits = Splits::new(&data.classes, &data.groups, test.is_none(), options)?;
-    // None if there is nothing to choose, or too little to choose by.
+    // With a test run, cross-validation still chooses the best row, if there are several and the data allows it.
     let selection =
         Splits::new(&data.classes, &data.groups, true, options).ok().filter(|_| test.is_some() && rows.len() > 1);
     let mut results = Vec::new();
@@ -130,13 +130,13 @@ pub fn probe(data: &Dataset, test: Option<&Dataset>, options: &ProbeOptions) -> 
     })
 }
 
-/// What is learnt and scored, alike at every layer.
+/// The training sets and folds, which are the same for every layer.
 pub(super) struct Splits<'a> {
     classes: &'a [bool],
     /// For each frame, the fold that scores it.
     fold_of: Vec<usize>,
     pub folds: usize,
-    /// Each fold's with the true labels, then each one's with the shuffled, then one with all frames.
+    /// One set for each fold with the true labels, then one for each with shuffled labels, then one with all frames.
     training_sets: Vec<TrainingSet>,
     l2: f64,
 }
@@ -154,7 +154,7 @@ impl<'a> Splits<'a> {
         }
         let mut counts = vec![[0usize; 2]; groups.iter().max().map_or(0, |last| last + 1)];
         groups.iter().zip(classes).for_each(|(&group, &class)| counts[group][usize::from(class)] += 1);
-        // Dealing groups out in order of their mix of classes gives each fold a like share of both.
+        // Stratifies the folds: groups are sorted by their share of positives, and dealt out in turn.
         let mut order = Vec::from_iter(0..counts.len());
         order.sort_by_key(|&group| {
             (counts[group][1] * 1000 / (counts[group][0] + counts[group][1]).max(1), random_key(seed, group as u64))
@@ -164,7 +164,7 @@ impl<'a> Splits<'a> {
         order.iter().enumerate().for_each(|(turn, &group)| fold_of_group[group] = turn % folds);
         let fold_of = Vec::from_iter(groups.iter().map(|&group| fold_of_group[group]));
 
-        // A run of frames of one group and class keeps one label, as the frames of a prompt do.
+        // Adjacent frames of one group and class are shuffled as a unit, so the frames of a prompt keep one label.
         let keys = Vec::from_iter(groups.iter().zip(classes));
         let runs = Vec::from_iter(keys.chunk_by(|a, b| a == b));
         let mut permutation = Vec::from_iter(0..runs.len());
@@ -182,17 +182,14 @@ impl<'a> Splits<'a> {
                 .flat_map(|labels| (0..folds).map(move |fold| (labels, fold)))
                 .map(|(labels, fold)| training_set(labels, fold)),
         );
-        if training_sets[..folds]
-            .iter()
-            .any(|training_set| !training_set.contains(&Some(true)) || !training_set.contains(&Some(false)))
-        {
+        if training_sets[..folds].iter().any(|set| !set.contains(&Some(true)) || !set.contains(&Some(false))) {
             return Err(unfit("cross-validation needs each class in at least two prompts or groups"));
         }
         training_sets.push(training_set(classes, usize::MAX));
         Ok(Self { classes, fold_of, folds, training_sets, l2 })
     }
 
-    /// A row's scores, and its model of all frames.
+    /// Fits every model for one row. Returns the row's scores, and the model trained on all frames.
     pub fn run(
         &self,
         row: &Label,

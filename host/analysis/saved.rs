@@ -1,4 +1,4 @@
-//! A probe as a file, and its scores for the prompts of a stored run.
+//! Saves and loads a probe, and scores the prompts of a stored run with it.
 
 use std::path::Path;
 
@@ -22,9 +22,8 @@ pub struct Probe {
 /// The row of a run that a probe scores.
 #[derive(Debug, Clone)]
 pub struct Target {
-    /// Its capture.
     pub capture: String,
-    /// Its index in a frame.
+    /// The row's index within a frame.
     pub row: usize,
     /// How it differs from the rows that the probe was fitted on.
     pub mismatches: Vec<String>,
@@ -33,17 +32,14 @@ pub struct Target {
 /// A probe's scores for one prompt. They are None if it has no frames.
 #[derive(Debug, Clone, Serialize)]
 pub struct Prediction {
-    /// The prompt's number.
     pub prompt: u64,
-    /// Its id, or null.
+    /// The prompt's id, or null.
     pub id: Json,
-    /// The frames that were scored.
     pub frames: usize,
     /// The mean probability of the positive class.
     pub probability: Option<f32>,
-    /// The highest of any frame.
+    /// The highest probability of any frame.
     pub max_probability: Option<f32>,
-    /// That of the last frame.
     pub last_probability: Option<f32>,
     /// The mean before the sigmoid.
     pub logit: Option<f32>,
@@ -60,7 +56,7 @@ impl Probe {
         file.finish()
     }
 
-    /// Reads such a file, for a model of so many layers.
+    /// Reads a saved probe, for a model with `layers` layers.
     pub fn read(path: &Path, layers: usize) -> Result<Self, Error> {
         let read = || {
             let bytes = crate::pipeline::Sources::default().read(path)?;
@@ -78,7 +74,7 @@ impl Probe {
         read().map_err(|problem: String| unfit(format!("cannot use the probe {}: {problem}", path.display())))
     }
 
-    /// The rows of its layer and width, in the saved capture that is named or in all. Those that suit it best come first.
+    /// The rows with the probe's layer and width, in the named capture or in all, with the fewest mismatches first.
     pub fn targets(&self, manifest: &Manifest, capture: Option<&str>) -> Result<Vec<Target>, Error> {
         let mut targets = Vec::new();
         for (name, info) in manifest.saved(capture)? {
@@ -93,7 +89,7 @@ impl Probe {
         Ok(targets)
     }
 
-    /// The one row of a run that suits it best.
+    /// The first of [`targets`](Self::targets). Fails if there is none, or if two captures tie.
     pub fn target(&self, manifest: &Manifest, capture: Option<&str>) -> Result<Target, Error> {
         match &self.targets(manifest, capture)?[..] {
             [] => {

@@ -10,9 +10,9 @@ use super::{Error, backend, shim, sys};
 /// A LoRA adapter's GGUF, and how strongly it applies.
 #[derive(Debug, Clone)]
 pub struct Lora<Name = PathBuf> {
-    /// Where it is.
+    /// The adapter's file.
     pub source: Name,
-    /// 1 is as trained.
+    /// Multiplies the adapter's effect. 1 applies it as trained.
     pub scale: f32,
 }
 
@@ -30,7 +30,7 @@ impl<Name: std::hash::Hash> std::hash::Hash for Lora<Name> {
     }
 }
 
-/// A model's adapters, which it frees itself.
+/// A model's loaded adapters. llama.cpp frees them with the model.
 #[derive(Clone, Default)]
 pub(super) struct Adapters {
     raw: Vec<*mut sys::llama_adapter_lora>,
@@ -83,7 +83,7 @@ impl Adapters {
     }
 }
 
-/// Vectors for the outputs of blocks, each with its layer.
+/// Steering vectors for the outputs of blocks, each with its layer.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ControlVector(pub Vec<(usize, Vec<f32>)>);
 
@@ -110,7 +110,7 @@ impl ControlVector {
         self.write_with(out, architecture, None)
     }
 
-    /// The same with one more key and its text.
+    /// Like [`write`](Self::write), with one more metadata key and its text.
     pub(crate) fn write_with(
         &self,
         out: &mut impl Write,

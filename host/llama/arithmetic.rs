@@ -74,7 +74,7 @@ impl Attention {
     pub const COUNT: usize = Self::Q8_0 as usize + 1;
 }
 
-/// The three settings with nothing left open.
+/// A session's precision, cache type and kernels, with defaults filled in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Arithmetic {
     pub precision: Precision,
@@ -96,7 +96,6 @@ impl Arithmetic {
         Self { precision, cache_type: cache_type.unwrap_or(usual), kernels }
     }
 
-    /// That of a session with no settings.
     pub fn default_for(model: &Model) -> Self {
         Self::new(model, None, None, None)
     }

@@ -6,7 +6,7 @@ use super::tap::catch_panic;
 use super::{Error, Phase, Row, Session, Tap, Token};
 
 impl Session {
-    /// Shows `tap` every decode that is made through the returned guard.
+    /// Attaches `tap` to every decode that is made through the returned guard.
     pub fn arm<'a, T: Tap>(&'a mut self, tap: &'a mut T) -> Armed<'a, T> {
         Armed { session: self, tap }
     }

@@ -21,7 +21,7 @@ thread_local! {
     static LOG: RefCell<Log> = RefCell::default();
 }
 
-/// Starts the backend if need be, and forgets this thread's earlier errors.
+/// Initialises llama.cpp once, and clears this thread's logged errors. Call it before anything that can fail.
 pub(super) fn enter() {
     static START: Once = Once::new();
     // SAFETY: `Once` serialises the calls, and `on_log` ignores its user data.
@@ -40,7 +40,7 @@ pub(super) fn check_log() -> Result<(), String> {
     if LOG.with_borrow(|log| log.errors.is_empty()) { Ok(()) } else { Err(take_error()) }
 }
 
-/// Why the last call on this thread failed: what it threw, or else what it logged.
+/// Takes the reason why the last call on this thread failed: its exception, or else the errors that it logged.
 pub(super) fn take_error() -> String {
     // SAFETY: the shim returns a C string that lives until its next call on this thread.
     let thrown = unsafe { text(shim::tl_take_error()) };
@@ -52,7 +52,7 @@ pub(super) fn take_error() -> String {
     }
 }
 
-/// Logs at the debug level all that llama.cpp says during a call that may well fail.
+/// Runs a call that may well fail, with all of llama.cpp's log lowered to the debug level.
 pub(super) fn quietly<T>(call: impl FnOnce() -> T) -> T {
     let was = LOG.with_borrow_mut(|log| std::mem::replace(&mut log.is_quiet, true));
     let result = call();
@@ -112,7 +112,6 @@ fn without_function(line: &str) -> &str {
     }
 }
 
-/// A path as llama.cpp takes it.
 pub(super) fn c_path(path: &std::path::Path) -> Result<std::ffi::CString, String> {
     std::ffi::CString::new(path.as_os_str().as_encoded_bytes()).map_err(|error| error.to_string())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Encoded, MEDIA_TOKEN, MediaRow, Token, sys};
 
-/// How a model remembers earlier tokens, which decides what can share a batch.
+/// The kind of cache in which a model keeps earlier tokens, which decides what can share a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Memory {
@@ -20,7 +20,7 @@ pub enum Memory {
     Bidirectional,
 }
 
-/// How far through the graph a token's row must survive.
+/// How far through the model a token is computed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Keep {
@@ -32,22 +32,22 @@ pub enum Keep {
     Logits,
 }
 
-/// One token of a decode.
+/// One token, or one embedding of an image or sound, in the input of a decode.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Row {
-    /// The token.
+    /// The token's id. It is ignored if `media` is set.
     pub token: Token,
     /// The sequences that it continues. If several, they must hold the same tokens.
     pub sequences: Vec<usize>,
-    /// How far it must survive.
+    /// How far through the model this row is computed.
     pub keep: Keep,
-    /// What the model takes in place of the token.
+    /// An embedding that the model takes in place of the token.
     pub media: Option<MediaRow>,
 }
 
 impl Row {
-    /// A token of one sequence.
+    /// A text token that continues one sequence.
     pub fn new(token: Token, sequence: usize, keep: Keep) -> Self {
         Self { token, sequences: vec![sequence], keep, media: None }
     }
@@ -60,13 +60,13 @@ impl Row {
 }
 
 impl Encoded {
-    /// All its rows, for [`Session::decode_rows`](super::Session::decode_rows).
+    /// All the rows as input for [`Session::decode_rows`](super::Session::decode_rows), continuing `sequence`.
     pub fn rows(self: &Arc<Self>, sequence: usize, keep: Keep) -> impl Iterator<Item = Row> {
         (0..self.count()).map(move |index| Row { media: self.row(index), ..Row::new(MEDIA_TOKEN, sequence, keep) })
     }
 }
 
-/// One pass's rows as llama.cpp takes them.
+/// One pass's rows, in the arrays of a `llama_batch`.
 pub(super) struct Batch {
     tokens: Vec<Token>,
     /// Empty unless the rows are media.
@@ -81,7 +81,7 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// The rows are all tokens or all media, and each has its place.
+    /// `rows` must be all tokens or all media. `coords` has each row's position on the four axes of M-RoPE.
     pub fn new(rows: &[Row], coords: &[[i32; 4]]) -> Self {
         let mut ids: Vec<Vec<_>> = rows.iter().map(|row| row.sequences.iter().map(|&id| id as i32).collect()).collect();
         let media = || rows.iter().filter_map(|row| row.media.as_ref());
@@ -97,7 +97,7 @@ impl Batch {
         }
     }
 
-    /// Valid while `self` is.
+    /// The result points into `self`, and must not outlive it.
     pub fn as_raw(&mut self) -> sys::llama_batch {
         let is_media = !self.values.is_empty();
         sys::llama_batch {
@@ -112,7 +112,7 @@ impl Batch {
     }
 }
 
-/// The length of the first pass of `rows`.
+/// How many of `rows` go into the next pass.
 ///
 /// A pass is a batch that llama.cpp computes as one micro-batch in the order given, so that
 /// row N of a tensor is token N. A K/V cache does that for any batch that fits. Other kinds of

@@ -1,4 +1,5 @@
-//! A raw context with the trampoline installed. It computes one pass, and checks nothing.
+//! A llama.cpp context with our evaluation callback installed. It computes one pass, and leaves all checks to
+//! `Session`.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -18,19 +19,19 @@ pub(super) struct Sizes {
     /// Whether layers with a sliding window get only that window for each sequence.
     pub slides: bool,
     pub ubatch: usize,
-    /// The rows of a pass that can have logits.
+    /// The most rows of a pass that can have logits.
     pub kept: usize,
     pub sequences: usize,
     pub threads: usize,
     pub threads_batch: usize,
-    /// The tokens that a recurrent state must be able to go back by.
+    /// How many tokens a recurrent state must be able to roll back, for rejected drafts.
     pub rollback: usize,
 }
 
 pub(super) struct Context {
     raw: NonNull<sys::llama_context>,
     pool: Rc<ThreadPool>,
-    /// An `Rc` only because its address is in C's hands, which a `Box` does not allow.
+    /// An `Rc` only because C holds its address, which a `Box`'s aliasing rules do not allow.
     tap_cell: Rc<TapCell>,
     transfers: Rc<Transfers>,
     pub model: Model,
@@ -45,16 +46,16 @@ impl Context {
         Self::create(model, sizes, None, |_| {})
     }
 
-    /// One whose passes offer every node to the tap, and compute none.
+    /// Creates a context whose passes offer every node to the tap, and compute none.
     pub fn dry(model: &Model, sizes: Sizes) -> Result<Self, Error> {
-        // Sending a batch to a GPU for weights that it lacks would read which experts were chosen, and none were.
+        // Offloading a product with host weights to a GPU would read the chosen experts, which were never computed.
         Self::create(model, sizes, None, |params| {
             params.cb_eval = Some(on_dry_node);
             params.op_offload = false;
         })
     }
 
-    /// A context that drafts for this one, on its threads. It must be dropped first.
+    /// Creates a context that drafts for this one, and shares its threads. The result must be dropped first.
     pub fn for_draft(&self, model: &Model, sizes: Sizes, is_mtp: bool) -> Result<Self, Error> {
         Self::create(model, sizes, Some(self), |params| {
             if is_mtp {
@@ -95,7 +96,7 @@ impl Context {
         sizes.arithmetic.configure(target.map_or(model, |target| &target.model), &mut params);
         adjust(&mut params);
 
-        // SAFETY: the model and the slot are stored beside the context, and dropped after it.
+        // SAFETY: the model and the tap cell are stored beside the context, and dropped after it.
         let raw = backend::quietly(|| unsafe { shim::tl_context_new(model.as_raw(), params) });
         let raw = NonNull::new(raw).ok_or_else(|| Error::Session(backend::take_error()))?;
         // SAFETY: the thread count is within ggml's limit, and the pool is freed after the context.
@@ -216,7 +217,7 @@ impl Context {
         self.with_memory(|memory| unsafe { sys::llama_memory_clear(memory, zero) });
     }
 
-    /// How many tokens a recurrent state can be taken back by.
+    /// How many tokens a recurrent state can roll back.
     pub fn rollback(&self) -> usize {
         // SAFETY: a getter on a live context.
         unsafe { sys::llama_n_rs_seq(self.as_raw()) as usize }
@@ -268,7 +269,7 @@ unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, tap_cel
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: the context is ours, and goes before the pool that it refers to.
+        // SAFETY: we own the context, and free it before the pool that it refers to.
         unsafe { sys::llama_free(self.as_raw()) }
     }
 }

@@ -46,7 +46,7 @@ pub(crate) fn default_threads() -> usize {
         } else {
             linux_cores(Path::new("/"))
         };
-        // This one heeds a cgroup's share of the CPUs.
+        // This count respects a cgroup's CPU quota.
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         cores.unwrap_or(allowed).clamp(1, allowed.min(MAX_THREADS))
     });

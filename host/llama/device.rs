@@ -8,12 +8,12 @@ use super::{Error, backend, modules, sys};
 pub struct Gpu {
     /// The backend and a number, such as `CUDA0`.
     pub name: String,
-    /// The maker's name for it.
+    /// The vendor's name for the card.
     pub description: String,
 }
 
 impl Gpu {
-    /// All that there are. There are none without a GPU backend: see `docs/devices.md`.
+    /// Lists the machine's GPUs. It is empty without a GPU backend: see `docs/devices.md`.
     pub fn all() -> Vec<Self> {
         devices().map(Self::of).collect()
     }
@@ -39,7 +39,7 @@ impl std::fmt::Display for Gpu {
     }
 }
 
-/// One of ggml's, and never null.
+/// A ggml device. The pointer is never null.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Device(pub sys::ggml_backend_dev_t);
 
@@ -95,7 +95,7 @@ pub(super) fn candidates() -> Vec<Device> {
     devices().filter(|device| device.kind() == first.kind() && device.backend() == first.backend()).collect()
 }
 
-/// The GPUs of these names, in any case, each once.
+/// Finds GPUs by name, ignoring case and repeats. Fails if one does not exist.
 pub(super) fn named(names: &[String]) -> Result<Vec<Device>, Error> {
     let mut found = Vec::new();
     for name in names {

@@ -1,4 +1,4 @@
-//! Guessing a sequence's next tokens cheaply, so that one pass can check several.
+//! Speculative decoding: a drafter guesses a sequence's next tokens cheaply, and one pass checks them all.
 
 use std::ptr::NonNull;
 
@@ -6,12 +6,12 @@ use super::batch::Batch;
 use super::context::{Context, Sizes};
 use super::{Error, Memory, Model, Session, SessionOptions, Token, backend, shim, sys};
 
-/// How a session drafts.
+/// A session's settings for speculative decoding.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Draft {
-    /// What makes the guesses.
+    /// What proposes the tokens that the model then checks.
     pub drafter: Drafter,
-    /// The most tokens in one draft.
+    /// The most tokens in one draft, from 1 to [`MAX_TOKENS`](Self::MAX_TOKENS).
     pub tokens: usize,
 }
 
@@ -19,12 +19,12 @@ pub struct Draft {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Drafter {
-    /// What followed the latest tokens when they last occurred.
+    /// N-gram lookup: proposes what followed the latest tokens when they last occurred in the sequence.
     Ngram,
     /// A smaller model with the same vocabulary.
     Model(Model),
-    /// A head that reads the model's states: an assistant, or the model itself if it has one inside.
-    /// Load either with [`ModelOptions::mtp`](super::ModelOptions::mtp).
+    /// A multi-token prediction head, which reads the model's hidden states: a separate assistant model, or the model
+    /// itself if it has one. Load either with [`ModelOptions::mtp`](super::ModelOptions::mtp).
     Mtp(Model),
 }
 
@@ -38,13 +38,14 @@ impl Draft {
         Session::new(model, &SessionOptions { context, draft: Some(self.clone()), ..Default::default() }).map(drop)
     }
 
-    /// The second context's sizes, given the first's.
+    /// The sizes of the draft context, given those of the target's.
     pub(super) fn draft_sizes(&self, sizes: Sizes) -> Sizes {
         let cache = (sizes.cache + sizes.sequences * self.tokens).next_multiple_of(256);
         Sizes { cache, slides: false, rollback: 0, ..sizes }
     }
 
-    /// The model of a second context that follows every sequence, which rules out sharing and early exit.
+    /// The draft model, if there is one. Its context decodes every token too, which rules out prefix sharing and early
+    /// exit.
     pub(crate) fn helper(&self) -> Option<&Model> {
         match &self.drafter {
             Drafter::Ngram => None,
@@ -53,7 +54,7 @@ impl Draft {
     }
 }
 
-/// The second context, and llama.cpp's drafting on it.
+/// The draft model's context, and llama.cpp's drafter that runs on it.
 pub(super) struct Speculator {
     raw: NonNull<shim::tl_drafter>,
     pub context: Context,
@@ -63,8 +64,8 @@ pub(super) struct Speculator {
 unsafe impl Send for Speculator {}
 
 impl Speculator {
-    /// Checks that the target can take back a draft, and makes a helper if the draft needs one.
-    /// That must be dropped before the target.
+    /// Fails unless the target can roll back a rejected draft. Returns None for n-gram drafts, which need no context.
+    /// The result must be dropped before the target.
     pub fn new(draft: &Draft, target: &Context, sizes: Sizes) -> Result<Option<Self>, Error> {
         let refuse = |why: &str| Err(Error::Draft(why.into()));
         let can_rewind = match target.memory() {
@@ -123,14 +124,14 @@ impl Speculator {
         NonNull::new(raw).ok_or_else(|| Error::Draft(backend::take_error()))
     }
 
-    /// The target has just decoded this batch, whole, and its rows are of one sequence each.
+    /// Feeds the draft model a batch that the target has just decoded in full. Each row must be of one sequence.
     pub fn follow(&mut self, batch: &mut Batch) -> Result<(), Error> {
-        // SAFETY: the helper is sized like the target, which took the batch.
+        // SAFETY: the draft context is sized like the target, which took the batch.
         let followed = unsafe { shim::tl_drafter_process(self.raw.as_ptr(), batch.as_raw()) };
         if followed { Ok(()) } else { Err(Error::Draft(backend::take_error())) }
     }
 
-    /// The requests name distinct sequences of the session, each at its end.
+    /// Returns a draft for each request. The requests must name distinct sequences of the session, each at its end.
     pub fn draft(&mut self, requests: &[shim::tl_draft_request]) -> Result<Vec<Vec<Token>>, Error> {
         backend::enter();
         // SAFETY: the sequences exist, and each result is as long as it says.
@@ -147,7 +148,7 @@ impl Speculator {
         }
     }
 
-    /// Of an existing sequence's latest draft, only so many tokens stay.
+    /// Tells the drafter how many tokens of a sequence's latest draft were accepted. The sequence must exist.
     pub fn accept(&mut self, sequence: usize, accepted: usize) {
         // SAFETY: the sequence exists.
         unsafe { shim::tl_drafter_accept(self.raw.as_ptr(), sequence as i32, accepted as u16) }
@@ -156,12 +157,12 @@ impl Speculator {
 
 impl Drop for Speculator {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and goes before the contexts that it refers to.
+        // SAFETY: we own the drafter, and free it before the contexts that it refers to.
         unsafe { shim::tl_drafter_free(self.raw.as_ptr()) }
     }
 }
 
-/// The longer the match, the likelier its sequel.
+/// Drafts up to `most` tokens by n-gram lookup. Longer n-grams are tried first, since they predict better.
 pub(super) fn ngram(tokens: &[Token], most: usize) -> Vec<Token> {
     let lookup = |length: u16| {
         let mut draft = vec![0; most];

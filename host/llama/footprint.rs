@@ -1,4 +1,4 @@
-//! The memory that a session will take, known before it is made, and the memory that it may take.
+//! Estimates a session's memory before it is created, and sets the budget that it must fit.
 //!
 //! The rates come from the two trial contexts that also find a model's graph, so they hold for any architecture.
 
@@ -9,16 +9,16 @@ use super::transfer::STAGING_BYTES;
 use super::{Drafter, Error, Memory, Model, Node, Op, Precision, Session, SessionOptions, cpu, shim, sys};
 
 const FLOAT: u64 = size_of::<f32>() as u64;
-/// llama.cpp's record of a cell: its position and its sequences.
+/// The bytes of llama.cpp's bookkeeping for each cache cell: its position and its sequences.
 const CELL_RECORD: u64 = 128;
-/// The descriptions of a context's graphs, and ggml's own scratch memory.
+/// The bytes of a context's graph metadata and of ggml's own scratch memory.
 const FIXED: u64 = 8 << 20;
 /// A session of up to this size is made without a look at the free memory.
 const SURELY_FREE: u64 = 256 << 20;
 /// Up to this many rows, CUDA multiplies 16-bit weights as they are.
 const CUDA_SMALL_BATCH: usize = 16;
 
-/// What a trial context took, and what its pass showed.
+/// The buffer sizes of a trial context, and the sizes of the tensors in its pass.
 #[derive(Debug, Clone, Default)]
 pub(super) struct TrialMemory {
     cells: u64,
@@ -65,7 +65,7 @@ impl TrialMemory {
     }
 }
 
-/// A model's rates of memory, in bytes, for one form of attention.
+/// The bytes that a model needs for each cell, sequence and token, with one form of attention.
 #[derive(Debug)]
 pub(super) struct Footprint {
     /// A cell of the cache in all layers, and the part of that in layers with a sliding window.
@@ -104,7 +104,7 @@ impl Footprint {
             + self.state * (sizes.sequences * (1 + sizes.rollback)) as u64
     }
 
-    /// All that is not cache.
+    /// The bytes of everything but the cache.
     fn buffers(&self, model: &Model, sizes: Sizes, computes_logits: bool) -> u64 {
         let (cells, tokens, gpus) = (sizes.cache as u64, sizes.ubatch as u64, model.devices().count() as u64);
         // Each device has a mask of every token and cell, and a second one for sliding windows.
@@ -127,7 +127,7 @@ impl Footprint {
             + gpus * self.cuda_scratch(model, sizes, computes_logits)
     }
 
-    /// To sum in `f32`, CUDA makes an `f32` copy of a 16-bit matrix during a pass, and aborts if it has no memory for it.
+    /// To sum in `f32`, CUDA copies a 16-bit matrix to `f32` during a pass, and aborts if it has no memory for that.
     fn cuda_scratch(&self, model: &Model, sizes: Sizes, computes_logits: bool) -> u64 {
         let converts = sizes.arithmetic.precision == Precision::Exact && model.devices().any(|it| it.is_cuda());
         let rows = [sizes.ubatch, if computes_logits { sizes.kept } else { 0 }];
@@ -178,9 +178,9 @@ impl Session {
 /// The bytes that a session may take beyond the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Budget {
-    /// What it is fitted under.
+    /// The limit that a session's sizes are normally fitted under.
     pub cap: u64,
-    /// What it may take for a prompt that cannot do with less.
+    /// The hard limit, for a prompt that cannot be decoded within `cap`.
     pub most: u64,
 }
 

@@ -59,7 +59,7 @@ pub struct TensorInfo {
     pub name: String,
     /// One to four extents, innermost first.
     pub shape: Vec<usize>,
-    /// How it is stored.
+    /// The type that its values are converted to.
     pub storage: Storage,
 }
 
@@ -190,7 +190,7 @@ impl Header {
 
 impl Drop for Header {
     fn drop(&mut self) {
-        // SAFETY: the header is ours.
+        // SAFETY: we own the header.
         unsafe { sys::gguf_free(self.raw.as_ptr()) }
     }
 }
@@ -199,9 +199,9 @@ fn c_string(text: &str) -> Result<CString, Error> {
     CString::new(text).map_err(|_| Error::Gguf(format!("{text:?} holds a NUL byte")))
 }
 
-/// The text under a key of ours in a small file's metadata. It finds the key by its bytes, without reading the others.
+/// Finds one of tapline's text keys in a small GGUF, by searching for its bytes instead of parsing the file.
 pub(crate) fn find_text<'a>(file: &'a [u8], key: &str) -> Option<&'a str> {
-    // The key's length and the key, and then GGUF's number for a text.
+    // The key's length, the key, and GGUF's type number for a string.
     let start = [&(key.len() as u64).to_le_bytes(), key.as_bytes(), &8u32.to_le_bytes()].concat();
     let at = file.windows(start.len()).position(|window| window == start)?;
     let (length, rest) = file[at + start.len()..].split_first_chunk()?;

@@ -1,4 +1,4 @@
-//! What a model computes: its nodes, how to find each again, and which hold a row per token.
+//! A model's compute graph: its nodes, how to recognise each in a later pass, and which hold a row per token.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -37,7 +37,7 @@ pub struct Layout {
     pub inner: usize,
     /// The values in a row.
     pub width: usize,
-    /// It has rows only for tokens that are kept beyond [`Keep::Cache`].
+    /// Whether the tensor has rows only for tokens that are kept beyond [`Keep::Cache`].
     pub kept_only: bool,
 }
 
@@ -55,7 +55,7 @@ pub struct GraphNode {
 }
 
 impl GraphNode {
-    /// Its name, if it has one of its own.
+    /// The node's name, such as `l_out-3`. Returns None if ggml only numbered it.
     pub fn name(&self) -> Option<&str> {
         Some(self.address.name.as_str()).filter(|name| self.address.path.is_empty() && is_stable(name))
     }
@@ -71,7 +71,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// All nodes.
+    /// The nodes in the order in which they are computed.
     pub fn nodes(&self) -> &[GraphNode] {
         &self.nodes
     }
@@ -81,7 +81,7 @@ impl Graph {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
-    /// How the model remembers earlier tokens.
+    /// The kind of cache in which the model keeps earlier tokens.
     pub fn memory(&self) -> Memory {
         self.memory
     }
@@ -102,9 +102,9 @@ impl Graph {
             && head.iter().all(|node| is_step(node) && has_kept_rows(node))
     }
 
-    /// Compares two trial passes. An axis holds tokens if it follows their number in both while
-    /// the others stay as they are. The second pass spans more than the 256 cells to which the
-    /// cache is padded, so that a tensor whose width follows the cache gives itself away.
+    /// Discovers the graph from two trial passes of different lengths. An axis holds tokens if its extent is the number
+    /// of tokens in both, while the other axes stay the same. The second pass is longer than the 256 cells to which the
+    /// cache is padded, which reveals a tensor whose width depends on the cache.
     pub(super) fn probe(model: &Model, arithmetic: Arithmetic) -> Result<Self, Error> {
         let longest = model.max_context();
         let sizes = |cache, ubatch, kept| {
@@ -154,7 +154,7 @@ fn is_stable(name: &str) -> bool {
     !(name.is_empty() || ["node_", "leaf_", " "].iter().any(|prefix| name.starts_with(prefix)))
 }
 
-/// A tap that notes every node it is offered.
+/// A tap that records every node of a trial pass.
 #[derive(Default)]
 struct TrialPass {
     tokens: usize,
@@ -162,7 +162,7 @@ struct TrialPass {
     nodes: Vec<TracedNode>,
     measured: TrialMemory,
     index_of: HashMap<*const sys::ggml_tensor, usize>,
-    /// By name, which is all that links an operand on another device to its node.
+    /// The latest node of each name. Only the name links a copy on another device to its original.
     latest: HashMap<String, usize>,
 }
 
@@ -206,8 +206,8 @@ impl TrialPass {
         }
     }
 
-    /// Counts occurrences as a tap will: over all earlier nodes that fit, named or not.
-    /// The graph must still be alive.
+    /// Sets each [`Address::occurrence`] as a tap will count it: over all earlier nodes that match, named or not. The
+    /// graph must still be alive.
     fn number_repeats(&mut self) {
         let mut by_path: HashMap<Vec<(Op, usize)>, Vec<usize>> = HashMap::new();
         for (index, traced) in self.nodes.iter().enumerate() {
@@ -228,7 +228,7 @@ impl TrialPass {
     }
 }
 
-/// The shortest way from a node to a stable name. Failing that, its own name.
+/// A node's address: the shortest path through its operands to a stable name, or failing that its own name.
 fn locate(node: Node<'_>) -> Address {
     const LONGEST_PATH: usize = 4;
     let mut queue = VecDeque::from([(Vec::new(), node)]);

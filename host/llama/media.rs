@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Token;
 
-/// Stands in a list of tokens for a row that is media.
+/// The placeholder in a list of tokens for each row of an image or sound.
 pub const MEDIA_TOKEN: Token = -1;
 
 /// A decoded image or sound.
@@ -18,14 +18,14 @@ pub enum Signal {
     Audio { samples: Vec<f32> },
 }
 
-/// What a projector makes of an image, one of its tiles, or a stretch of sound: rows that the model
-/// takes in place of tokens. They are decoded together, or not at all.
+/// The embeddings that a projector computes for an image, a tile or a piece of audio. The model takes these rows in
+/// place of tokens, and they must all be in one decode.
 #[derive(Debug, PartialEq)]
 pub struct Encoded {
     pub(super) values: Vec<f32>,
     /// Each row's four coordinates when the first row is at position 0, and when it is at 1.
     pub(super) coords: Vec<[[i32; 4]; 2]>,
-    /// The positions that it takes. With M-RoPE that is fewer than its rows.
+    /// How far it advances the sequence's position. With M-RoPE that is less than its number of rows.
     pub(super) advance: usize,
     pub(super) is_causal: bool,
 }
@@ -48,7 +48,7 @@ impl Encoded {
         self.is_causal
     }
 
-    /// The rows end to end.
+    /// The values of all rows, concatenated.
     pub fn values(&self) -> &[f32] {
         &self.values
     }
@@ -58,7 +58,7 @@ impl Encoded {
         self.coords.as_flattened().as_flattened()
     }
 
-    /// A row, if there is such a one.
+    /// Returns None if `index` is not below [`count`](Self::count).
     pub fn row(self: &Arc<Self>, index: usize) -> Option<MediaRow> {
         (index < self.count()).then(|| MediaRow { encoded: self.clone(), index })
     }
@@ -70,7 +70,7 @@ impl MediaRow {
         &self.encoded.values[self.index * width..][..width]
     }
 
-    /// Its coordinates when the first row is at `start`.
+    /// The row's position on the four axes of M-RoPE, when the first row is at `start`.
     pub(super) fn coords(&self, start: i32) -> [i32; 4] {
         let [at_zero, at_one] = self.encoded.coords[self.index];
         std::array::from_fn(|axis| at_zero[axis] + start * (at_one[axis] - at_zero[axis]))
@@ -84,27 +84,27 @@ impl MediaRow {
 /// How to load a [`Projector`](super::Projector).
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct ProjectorOptions {
-    /// Default: wherever the model is. `Some(true)` is an error without a GPU.
+    /// Whether to encode on a GPU. Default: if the model has layers on one. `Some(true)` is an error without a GPU.
     pub gpu: Option<bool>,
     /// The fewest rows that an image is scaled to give. Default: the projector's own.
     pub min_image_tokens: Option<u16>,
-    /// The most. An overview that comes with tiles is extra.
+    /// The most rows that an image is scaled to give, not counting an overview beside its tiles. Default: the
+    /// projector's own.
     pub max_image_tokens: Option<u16>,
 }
 
-/// A stretch of a [`Split`](super::Split).
+/// One piece of a [`Split`](super::Split): text tokens, or a block of embeddings.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[allow(missing_docs)] // The variants explain their fields.
 #[non_exhaustive]
 pub enum Part {
     /// Tokens that the model expects around the rows.
     Tokens(Vec<Token>),
-    /// So many rows, as in [`Encoded`].
+    /// A block of `count` embeddings; see [`Encoded`].
     Rows { count: usize, is_causal: bool },
 }
 
 impl Part {
-    /// Its rows of media.
     pub(crate) fn rows(&self) -> usize {
         if let Self::Rows { count, .. } = self { *count } else { 0 }
     }

@@ -1,4 +1,4 @@
-//! Weights, loaded once.
+//! Loads a model, and describes it.
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
@@ -26,19 +26,19 @@ pub enum GpuLayers {
 /// How to load a [`Model`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct ModelOptions {
-    /// Layers to place on a GPU.
+    /// How many layers to place on a GPU. Default: as many as fit.
     pub gpu_layers: GpuLayers,
     /// The [`Gpu`]s to spread them over, by name. Default: one GPU if the layers fit on it, and else
     /// several. Integrated GPUs are chosen only if there is no discrete one.
     pub devices: Vec<String>,
-    /// Refuse a model of any other architecture.
+    /// If set, loading fails for a model of any other architecture.
     pub architecture: Option<String>,
     /// Read the weights into memory instead of mapping the file, which can then be rewritten or cut
     /// short without changing the model or crashing the process.
     pub detached: bool,
-    /// Also load the model's own MTP head, if it has one.
+    /// Also load the model's own multi-token prediction head, if it has one, for [`Drafter::Mtp`](super::Drafter::Mtp).
     pub mtp: bool,
-    /// Adapters that apply in every session.
+    /// LoRA adapters, which apply in every session of the model.
     pub lora: Vec<Lora>,
 }
 
@@ -72,7 +72,8 @@ impl Drop for Weights {
 }
 
 impl Model {
-    /// Loads a GGUF file. For a split model, name its first part.
+    /// Loads a GGUF file. For a split model, name its first part. Fails if llama.cpp cannot load the file or an
+    /// adapter, or if a GPU that `options` asks for is missing.
     pub fn load(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
         let path = path.as_ref();
         let failed = |cause: String| Error::Load { path: path.to_owned(), cause };
@@ -135,7 +136,6 @@ impl Model {
         self.metadata("general.architecture").unwrap_or_default()
     }
 
-    /// Fails unless the architecture is `expected`.
     pub(crate) fn require_architecture(&self, expected: &str) -> Result<(), Error> {
         match self.architecture() {
             found if found == expected => Ok(()),
@@ -162,8 +162,8 @@ impl Model {
         formatted(|buffer, size| unsafe { sys::llama_model_desc(self.as_raw(), buffer, size) }).unwrap_or_default()
     }
 
-    /// How far rounding alone can put a row from the same row computed in another batch, as a relative L2
-    /// error. Products with coarse weights round the activations just as coarsely.
+    /// The largest relative L2 error that rounding can cause between a row and the same row computed in another batch.
+    /// It is larger for low-precision weights, since their products round the activations too.
     pub(crate) fn tolerance(&self) -> f32 {
         // SAFETY: a getter on a live model.
         match unsafe { sys::llama_model_ftype(self.as_raw()) } & !sys::LLAMA_FTYPE_GUESSED {
@@ -188,7 +188,7 @@ impl Model {
         self.size(sys::llama_model_n_ctx_train)
     }
 
-    /// The tokens that a layer with a sliding window looks back over, if there are such layers.
+    /// The length in tokens of the sliding window, if any layer has one.
     pub fn window(&self) -> Option<usize> {
         Some(self.size(sys::llama_model_n_swa)).filter(|&window| window > 0)
     }
@@ -232,7 +232,7 @@ impl Model {
         self.graph_for(Arithmetic::default_for(self))
     }
 
-    /// The same for any session. The tensors within attention differ.
+    /// Like [`graph`](Self::graph), for any settings. They change the tensors within attention.
     pub(crate) fn graph_for(&self, arithmetic: Arithmetic) -> Result<&Graph, Error> {
         let known = &self.0.graphs[arithmetic.attention(self) as usize];
         match known.get() {
@@ -292,7 +292,7 @@ impl std::fmt::Debug for Model {
     }
 }
 
-/// Calls a function in the manner of `snprintf`: once for the length, once for the text.
+/// Reads a string from a function that works like `snprintf`, calling it once for the length and once for the text.
 fn formatted(write: impl Fn(*mut std::ffi::c_char, usize) -> i32) -> Option<String> {
     let length = usize::try_from(write(ptr::null_mut(), 0)).ok()?;
     let mut buffer = vec![0u8; length + 1];

@@ -1,4 +1,4 @@
-//! GPU backends, each a library that is loaded when the first model is. A missing driver then costs only that backend.
+//! Loads the GPU backends. Each is a shared library, so a missing driver disables only that backend.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -11,7 +11,7 @@ const BACKENDS: [&str; 2] = ["cuda", "vulkan"];
 /// Why a backend's library gave no GPU.
 struct LoadFailure {
     why: String,
-    /// The machine has no card or no driver, so another copy of the library would do no better.
+    /// Whether the machine has no card or no driver, so that another copy of the library would do no better.
     lacks_gpu: bool,
 }
 
@@ -26,14 +26,14 @@ pub(super) fn enter_with_gpus() -> &'static [String] {
     static PROBLEMS: OnceLock<Vec<String>> = OnceLock::new();
     let problems = PROBLEMS.get_or_init(|| {
         backend::enter();
-        // A backend with no driver logs an error, which is none unless a GPU is asked for.
+        // A backend without a driver logs an error, which matters only if a GPU is asked for.
         backend::quietly(load_all)
     });
     backend::enter();
     problems
 }
 
-/// Loads each backend that is installed. Returns why those that gave no GPU did not, in a sentence each.
+/// Loads each installed backend. Returns a sentence for each that gave no GPU, saying why.
 fn load_all() -> Vec<String> {
     let folders = Vec::from_iter(folders());
     let problem = |name: &str| {

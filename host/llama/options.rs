@@ -10,7 +10,7 @@ use super::{Arithmetic, CacheType, Draft, Error, Kernels, Memory, Model, Precisi
 pub const MAX_SEQUENCES: usize = 256;
 const MAX_TOKENS: usize = 1 << 24;
 const MAX_UBATCH: usize = 1 << 16;
-/// What the logits of one pass may take by default.
+/// The default limit on the memory for one pass's logits.
 const LOGITS_BYTES: usize = 64 << 20;
 
 /// How to create a [`Session`](super::Session). `None` takes the default.
@@ -22,11 +22,12 @@ pub struct SessionOptions {
     /// The tokens that all sequences together can hold; a shared token counts once.
     /// Default: `context` for each sequence.
     pub cache: Option<usize>,
-    /// Default: `exact`.
+    /// How much rounding to accept for speed and memory. Default: `exact`.
     pub precision: Option<Precision>,
-    /// Default: `f32` for the exact precision, unless Metal has every layer, and else `f16`.
+    /// The type of cached keys and values. Default: `f32` for the exact precision, unless Metal has every layer, and
+    /// else `f16`.
     pub cache_type: Option<CacheType>,
-    /// Default: tapline's.
+    /// Whether to use tapline's CPU kernels or only llama.cpp's. Default: tapline's.
     pub kernels: Option<Kernels>,
     /// Give layers with a sliding window a cache of only that window for each sequence. A sequence that has
     /// outgrown the window can then never be forked or cut.
@@ -47,7 +48,7 @@ pub struct SessionOptions {
     /// The rows that one pass may keep, each with room for its logits, unless `kept`, the sequences or their
     /// drafts need more. Default: as many as have logits in 64 MiB.
     pub logits: Option<usize>,
-    /// What the session drafts with.
+    /// Speculative decoding. Default: none.
     pub draft: Option<Draft>,
 }
 
@@ -68,7 +69,7 @@ impl SessionOptions {
         Arithmetic::new(model, self.precision, self.cache_type, self.kernels)
     }
 
-    /// One sequence's limit, and the context's sizes.
+    /// Fills in defaults and checks ranges. Returns the most tokens in one sequence, and the context's sizes.
     pub(super) fn resolve(&self, model: &Model) -> Result<(usize, Sizes), Error> {
         let longest = model.max_context();
         let context = self.context.unwrap_or(longest.min(4096));
@@ -106,7 +107,7 @@ impl Model {
         }
     }
 
-    /// The rows whose logits fit in 64 MiB.
+    /// How many rows' logits fit in [`LOGITS_BYTES`].
     pub(crate) fn default_logit_rows(&self) -> usize {
         LOGITS_BYTES / size_of::<f32>() / self.vocab_size().max(1)
     }

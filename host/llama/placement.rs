@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_void};
 use super::device::{self, Device, DeviceMemory};
 use super::{Error, GpuLayers, ModelOptions, backend, shim};
 
-/// What weights leave free on a GPU for sessions: an eighth of its free memory, and at most this.
+/// Weights leave an eighth of a GPU's free memory for sessions, up to this many bytes.
 const RESERVE: u64 = 1 << 30;
 /// llama.cpp does not allow more.
 const MAX_BLOCKS: usize = 4096;
@@ -79,7 +79,8 @@ fn divide(layers: &[u64], rooms: &[u64], prefers_one: bool) -> Vec<usize> {
     };
     let roomiest = (0..rooms.len()).rev().max_by_key(|&device| rooms[device]);
     let alone = prefers_one.then(|| fill(&|device| if Some(device) == roomiest { rooms[device] } else { 0 }));
-    // Hooks in proportion to the rooms leave each device memory for sessions. They are stretched until whole layers fit.
+    // Shares in proportion to each device's room leave all of them memory for sessions. They grow until whole layers
+    // fit.
     let [bytes, all_room] = [layers, rooms].map(|all| all.iter().map(|&it| it as f64).sum::<f64>());
     let part = |room: u64, percent: u32| room.min((room as f64 / all_room * bytes * f64::from(percent) / 100.0) as u64);
     let spread = (100..1000).map(|percent| fill(&|device| part(rooms[device], percent)));

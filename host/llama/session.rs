@@ -1,4 +1,4 @@
-//! Sequences on one context: what each holds, and decoding them.
+//! Decodes sequences on one llama.cpp context, and tracks what each holds.
 
 use super::batch::{Batch, first_pass};
 use super::context::{Context, Sizes};
@@ -14,7 +14,7 @@ use super::{
 /// A decode that is refused changes nothing. One that fails halfway is undone, or, where the
 /// model's memory cannot be rewound, resets its sequences.
 pub struct Session {
-    /// First, because it refers to the context.
+    /// Declared first so that it is dropped before the context, which it refers to.
     pub(super) speculator: Option<Speculator>,
     pub(super) context: Context,
     draft: Option<Draft>,
@@ -31,7 +31,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// Creates a context, with the trampoline installed and idle.
+    /// Allocates a context and its cache. Fails if a setting is out of range, the draft does not fit the model, or
+    /// there is not enough memory.
     pub fn new(model: &Model, options: &SessionOptions) -> Result<Self, Error> {
         let (limit, sizes) = options.resolve(model)?;
         let context = Context::new(model, sizes)?;
@@ -54,7 +55,7 @@ impl Session {
         })
     }
 
-    /// The model.
+    /// The model that the session was created for.
     pub fn model(&self) -> &Model {
         &self.context.model
     }
@@ -80,7 +81,7 @@ impl Session {
         self.narrows_head = narrows && self.memory != Memory::Bidirectional;
     }
 
-    /// How many rows of a pass may go how far.
+    /// The most rows of a pass that may be kept, and the [`Keep`] from which a row counts towards that.
     fn kept_limit(&self) -> (usize, Keep) {
         (self.sizes.kept, if self.narrows_head { Keep::Logits } else { Keep::State })
     }
@@ -95,7 +96,7 @@ impl Session {
         self.sizes.sequences
     }
 
-    /// The threads for a pass of one token, and for a longer one.
+    /// The thread counts for a pass of one token, and for a longer one.
     pub(crate) fn threads(&self) -> (usize, usize) {
         (self.sizes.threads, self.sizes.threads_batch)
     }
@@ -112,13 +113,13 @@ impl Session {
         self.context.as_raw()
     }
 
-    /// The number of rows in a sequence, which is the ordinal of its next one.
+    /// The number of rows in a sequence, which is also the index of its next one. Fails if there is no such sequence.
     pub fn position(&self, sequence: usize) -> Result<usize, Error> {
         let found = self.sequences.get(sequence).map(|sequence| sequence.length);
         found.ok_or(Error::BadSequence { sequence, count: self.sequences.len() })
     }
 
-    /// Empties a sequence.
+    /// Empties a sequence. Fails if there is no such sequence.
     pub fn reset(&mut self, sequence: usize) -> Result<(), Error> {
         self.truncate(sequence, 0)
     }
@@ -130,7 +131,7 @@ impl Session {
 
     /// Makes the session compute as a new one does, whatever it did before. After an error, drop it.
     ///
-    /// Unlike [`reset_all`](Self::reset_all) it zeroes the cache, since a NaN in a free cell can get past the attention mask.
+    /// Unlike [`reset_all`](Self::reset_all) it zeroes the cache: a NaN in a free cell can get past the attention mask.
     pub(crate) fn wipe(&mut self) -> Result<(), Error> {
         self.clear(true);
         (self.narrows_head, self.logits) = (false, Vec::new());
@@ -183,9 +184,9 @@ impl Session {
         if can_draft { self.sizes.kept.saturating_sub(rows.len()) } else { 0 }
     }
 
-    /// Guesses what follows in some distinct sequences. Each comes with all its tokens, of which the
-    /// last has yet to be decoded, and with the most tokens to guess. Decode that token and the guesses
-    /// together, within [`room_for_drafts`](Self::room_for_drafts), and then [`reject`](Self::reject) the wrong ones.
+    /// Drafts the next tokens of distinct sequences. Each entry is a sequence, all its tokens (the last not yet
+    /// decoded), and the most tokens to draft. Decode that last token and the draft together, within
+    /// [`room_for_drafts`](Self::room_for_drafts), and then [`reject`](Self::reject) the wrong tokens.
     pub(crate) fn draft(&mut self, sequences: &[(usize, &[Token], usize)]) -> Result<Vec<Vec<Token>>, Error> {
         let longest = self.draft.as_ref().ok_or(Error::Draft("the session has none".into()))?.tokens;
         let mut requests: Vec<shim::tl_draft_request> = Vec::new();
@@ -214,7 +215,7 @@ impl Session {
         Ok(drafts)
     }
 
-    /// Takes back the drafted tokens of the last decode, from the sequence's token number `length` on.
+    /// Removes the drafted tokens of the last decode, from the sequence's token number `length` on.
     pub(crate) fn reject(&mut self, sequence: usize, length: usize) -> Result<(), Error> {
         let held = self.position(sequence)?;
         let start = self.sequences[sequence].draft_start.filter(|&start| start <= length && length < held);
@@ -254,17 +255,18 @@ impl Session {
         self.append(sequence, &[token], Phase::Generated, None)
     }
 
-    /// Decodes tokens of any number of sequences together.
+    /// Decodes tokens of any number of sequences together. Fails if a sequence would exceed the context, or the cache
+    /// is full.
     pub fn decode_rows(&mut self, rows: &[Row]) -> Result<(), Error> {
         self.run(rows, Phase::Prompt, None)
     }
 
-    /// The logits of the last token decoded, one per token id.
+    /// The logits of the last token decoded, one per token id. Fails after a reset or an early exit.
     pub fn logits(&self) -> Result<&[f32], Error> {
         self.row_logits(self.logit_rows.last().copied().unwrap_or(0))
     }
 
-    /// The logits of a row of the last decode that had [`Keep::Logits`].
+    /// The logits of row number `row` of the last decode. Fails unless that row had [`Keep::Logits`].
     pub fn row_logits(&self, row: usize) -> Result<&[f32], Error> {
         let size = self.model().vocab_size();
         match self.logit_rows.binary_search(&row) {
@@ -323,8 +325,8 @@ impl Session {
         Ok(())
     }
 
-    /// Gives each row its coordinates, and checks all that llama.cpp would abort on or misread.
-    /// Also returns the sequences as they will be afterwards.
+    /// Refuses all that llama.cpp would abort on or misread. Returns each row's coordinates, and the state that the
+    /// sequences will have afterwards.
     fn check_rows(&self, rows: &[Row]) -> Result<(Vec<[i32; 4]>, Vec<SlotState>), Error> {
         let refuse = |why: &str| Err(Error::Decode(why.to_owned()));
         if rows.is_empty() {
@@ -366,7 +368,7 @@ impl Session {
         }
     }
 
-    /// `rows` begin with the first of `encoded`.
+    /// Fails unless `rows` begin with all the rows of `encoded`, and the session can decode those.
     fn check_media(&self, encoded: &Encoded, rows: &[Row]) -> Result<(), Error> {
         let (count, Sizes { ubatch, kept, .. }) = (encoded.count(), self.sizes);
         // SAFETY: a getter on a live model.

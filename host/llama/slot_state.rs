@@ -1,4 +1,4 @@
-//! What a session knows of a sequence. A row's index is its position, except after M-RoPE media.
+//! What a session tracks for each of its sequences. A row's index is its position, except after M-RoPE media.
 
 use std::ops::Range;
 
@@ -6,11 +6,11 @@ use super::Row;
 
 #[derive(Clone, Default)]
 pub(super) struct SlotState {
-    /// In rows.
+    /// The number of rows in the cache.
     pub length: usize,
-    /// A pass exited early, so the later layers' cache is not to be trusted.
+    /// Whether a pass exited early, which leaves the later layers' cache invalid.
     pub stale: bool,
-    /// Where the draft that is being checked begins.
+    /// The index of the first drafted token, while a draft is being checked.
     pub draft_start: Option<usize>,
     /// The rows of each piece of media, and by how much positions lag behind indices after it.
     media: Vec<(Range<usize>, i32)>,
@@ -25,7 +25,7 @@ impl SlotState {
         }
     }
 
-    /// Appends a row, and returns its coordinates. `None` if it does not go on with media that has begun.
+    /// Appends a row, and returns its coordinates. Returns None if it interrupts a piece of media.
     pub fn push(&mut self, row: &Row) -> Option<[i32; 4]> {
         let start = self.length.checked_sub(row.media.as_ref().map_or(0, |media| media.index))?;
         let position = self.position(start)?;
@@ -38,7 +38,7 @@ impl SlotState {
         Some(media.coords(position))
     }
 
-    /// Its first rows.
+    /// The state that the sequence has when it is cut to `length` rows.
     pub fn prefix(&self, length: usize) -> Self {
         let media = self.media.iter().filter(|(rows, _)| rows.start < length).cloned().collect();
         Self { length, stale: self.stale && length > 0, draft_start: None, media }

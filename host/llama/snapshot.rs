@@ -7,17 +7,17 @@ use super::context::Context;
 use super::slot_state::SlotState;
 use super::{Error, Session, backend, shim};
 
-/// All that a session's sequences hold. The caches are in temporary files, so that the old session
-/// can be freed before the new one takes its memory.
+/// A copy of a session's sequences. The caches are in temporary files, so that the old session can be freed before the
+/// new one is allocated.
 pub(crate) struct Snapshot {
     caches: Vec<File>,
     sequences: Vec<SlotState>,
 }
 
 impl Session {
-    /// Any rejected draft must have been taken back.
+    /// Saves every sequence. Any rejected draft must already have been removed.
     pub(crate) fn snapshot(&mut self) -> Result<Snapshot, Error> {
-        // The next session's windows may have no room for the cells of the last pass.
+        // The next session's sliding windows may have no room for the cells of the last pass.
         if self.sizes.slides {
             self.context.slide();
         }
@@ -33,8 +33,8 @@ impl Session {
         Ok(Snapshot { caches, sequences: self.sequences.iter().map(|it| it.prefix(it.length)).collect() })
     }
 
-    /// Fills a new session from one of the same model, draft and cache type. Every sequence that held
-    /// anything must exist here too, and there must be cells for all. After an error it is empty.
+    /// Fills a new session from one of the same model, draft and cache type. Every sequence that held anything must
+    /// exist here too, and the cache must have room for all. After an error the session is empty.
     pub(crate) fn restore(&mut self, snapshot: &Snapshot) -> Result<(), Error> {
         let load = |(context, file): (&Context, &File)| {
             backend::enter();
@@ -47,13 +47,13 @@ impl Session {
         loaded.map_err(Error::Session).inspect_err(|_| self.reset_all())
     }
 
-    /// Its own context, and then the one that drafts.
+    /// The model's context, and then the draft model's if there is one.
     pub(super) fn contexts(&self) -> impl Iterator<Item = &Context> {
         std::iter::once(&self.context).chain(self.speculator.iter().map(|speculator| &speculator.context))
     }
 }
 
-/// A file without a name. `/tmp` is often in memory, where it would defeat the cap, and `/var/tmp` is not.
+/// Prefers `/var/tmp`, since `/tmp` is often in memory, where the file would defeat the memory cap.
 fn temporary_file() -> std::io::Result<File> {
     match std::env::var_os("TMPDIR") {
         Some(_) => tempfile::tempfile(),

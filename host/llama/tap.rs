@@ -21,7 +21,7 @@ pub enum Flow {
     Exit,
 }
 
-/// What the tokens of a pass are to the caller.
+/// Whether a pass's tokens are part of a prompt or were generated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Phase {
@@ -38,12 +38,12 @@ pub struct Pass<'a> {
     pub rows: &'a [Row],
     /// The index of its first token within the decode.
     pub offset: usize,
-    /// The call that fed them.
+    /// Whether the tokens are part of a prompt or were generated.
     pub phase: Phase,
 }
 
-/// Watches a graph being computed, in two phases: it is asked about each node, and is shown
-/// the values of those it wanted.
+/// A hook on the forward pass. It is asked about each node of the graph, and is shown the values of those that it
+/// wants.
 ///
 /// For each decode a session calls `prepare`. Then for each pass it calls `begin`, `wants` for
 /// every node in order with `read` straight after each yes, and `end`. After an error or a panic
@@ -56,22 +56,22 @@ pub trait Tap {
         Ok(0)
     }
 
-    /// A pass is about to be computed.
+    /// Called before each pass.
     fn begin(&mut self, _pass: Pass<'_>) {}
 
-    /// Whether to be shown this node's values.
+    /// Returns whether [`read`](Self::read) should be called with this node's values, which are not computed yet.
     fn wants(&mut self, node: Node<'_>) -> bool;
 
-    /// The node that was last wanted has been computed.
+    /// Called when the node that was last wanted has been computed. An error fails the decode.
     fn read(&mut self, tensor: &Tensor<'_>) -> Result<Flow, TapError>;
 
-    /// The pass is over.
+    /// Called after each pass that succeeded. An error fails the decode.
     fn end(&mut self) -> Result<(), TapError> {
         Ok(())
     }
 }
 
-/// A tap for the length of one graph evaluation, and what became of it.
+/// A tap while it is attached to one pass, and whether it failed or exited early.
 pub(super) struct ActiveTap<'tap> {
     tap: &'tap mut dyn Tap,
     may_exit: bool,
@@ -88,8 +88,9 @@ impl<'tap> ActiveTap<'tap> {
         Self { tap, may_exit, context: None, began_on_host: None, exited: false, failure: None }
     }
 
-    /// An exit skips the rest of its own split only, and later ones would compute on garbage. Splits can differ
-    /// from pass to pass. The one case with several that is known to be safe is a lookup on the CPU, and then a GPU.
+    /// Whether it is safe to exit at `node`. An exit skips only the rest of its own graph split, and later splits would
+    /// compute on garbage. Splits can differ from pass to pass. The one known safe case with two is the embedding
+    /// lookup on the CPU, and then a GPU.
     fn is_in_last_split(&self, node: Node<'_>) -> bool {
         // SAFETY: a getter on the context that is calling us.
         match self.context.as_ref().map_or(1, |(context, _)| unsafe { shim::tl_context_splits(context.as_ptr()) }) {
@@ -131,7 +132,7 @@ impl<'tap> ActiveTap<'tap> {
     }
 }
 
-/// Calls a tap, turning its error or panic into ours.
+/// Calls a tap, and turns its error or panic into an [`Error`].
 pub(super) fn catch_panic<T>(call: impl FnOnce() -> Result<T, TapError>) -> Result<T, Error> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(Error::Tap),
@@ -154,7 +155,7 @@ impl TapCell {
         ptr::from_ref(self).cast_mut().cast()
     }
 
-    /// Points the slot at `active` while `compute` runs, and no longer, whatever happens.
+    /// Points the cell at `active` while `compute` runs, and clears it afterwards even on a panic.
     pub(super) fn lend<T>(&self, active: &mut ActiveTap<'_>, compute: impl FnOnce() -> T) -> T {
         struct Clear<'a>(&'a TapCell);
         impl Drop for Clear<'_> {
@@ -170,9 +171,9 @@ impl TapCell {
 
 /// # Safety
 /// `tap_cell` points to a live [`TapCell`], `tensor` to a node of the graph being computed, and the
-/// call comes from the thread that lent the slot. With `ask` false, the node has been computed.
+/// call comes from the thread that called `lend`. With `ask` false, the node has been computed.
 pub(super) unsafe extern "C" fn trampoline(tensor: *mut sys::ggml_tensor, ask: bool, tap_cell: *mut c_void) -> bool {
-    // SAFETY: the caller's contract. A non-null slot holds the exclusive borrow taken by `lend`.
+    // SAFETY: the caller's contract. A non-null cell holds the exclusive borrow taken by `lend`.
     match unsafe { ((*tap_cell.cast::<TapCell>()).0.get().cast::<ActiveTap<'_>>().as_mut(), tensor.as_ref()) } {
         (Some(active), Some(tensor)) => active.offer(Node(tensor), ask),
         _ => !ask,

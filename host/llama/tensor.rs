@@ -7,7 +7,7 @@ use super::transfer::{Later, Transfers};
 use super::{Error, backend, shim, sys};
 
 pub(super) const FLOAT: usize = size_of::<f32>();
-/// Each copy from a GPU waits about as long as it takes to move this many bytes.
+/// Rows within this many bytes of each other come from a GPU in one copy, since a copy's latency costs about as much.
 const GAP: usize = 256 << 10;
 
 /// A ggml operation.
@@ -34,7 +34,7 @@ impl<'graph> Node<'graph> {
         self.original().unwrap_or_else(|| self.own_name())
     }
 
-    /// If it stands in for a tensor of another device, the name of that. ggml names it `DEVICE#NAME#NUMBER`.
+    /// If this is a copy of another device's tensor, the original's name. ggml names copies `DEVICE#NAME#NUMBER`.
     pub(super) fn original(self) -> Option<&'graph str> {
         let name = (self.op() == Op::NONE).then(|| self.own_name())?;
         Some(name.split_once('#')?.1.rsplit_once('#')?.0)
@@ -56,7 +56,7 @@ impl<'graph> Node<'graph> {
         Op(unsafe { shim::tl_node_op(self.0) })
     }
 
-    /// One of its operands.
+    /// The operand at `index`. Returns None if the operation has no such operand.
     pub fn source(self, index: usize) -> Option<Node<'graph>> {
         // SAFETY: a node's operands are null or live as long as its graph.
         self.0.src.get(index).and_then(|source| unsafe { source.as_ref() }).map(Node)
@@ -92,7 +92,7 @@ impl<'graph> Node<'graph> {
 pub struct Tensor<'graph>(pub(super) Node<'graph>, pub(super) Option<&'graph Transfers>);
 
 impl<'graph> Tensor<'graph> {
-    /// Its description.
+    /// The tensor's name, shape and operation.
     pub fn node(&self) -> Node<'graph> {
         self.0
     }
@@ -155,7 +155,7 @@ impl Rows<'_> {
         self.node.shape()[self.inner..].iter().product()
     }
 
-    /// Appends the given rows to `out`. Those that are near each other come from a GPU in one copy.
+    /// Appends the given rows to `out`. Nearby rows come from a GPU in one copy. Fails if a row is out of bounds.
     pub fn read(&self, rows: impl IntoIterator<Item = usize>, out: &mut Vec<f32>) -> Result<(), Error> {
         self.read_now(&self.ranges(rows)?, out)
     }
@@ -168,7 +168,7 @@ impl Rows<'_> {
         out: &mut Vec<f32>,
     ) -> Result<Option<Later>, Error> {
         let ranges = self.ranges(rows)?;
-        // SAFETY: the stretches lie between elements of the tensor, which `Tensor::rows` found to lie in its buffer.
+        // SAFETY: the ranges lie between elements of the tensor, which `Tensor::rows` found to lie in its buffer.
         let queued = self.transfers.map(|it| unsafe { it.queue(self.node, series(&ranges, GAP)) }).transpose()?;
         match queued.flatten() {
             Some(later) => Ok(Some(later)),
@@ -182,7 +182,7 @@ impl Rows<'_> {
         Ok(())
     }
 
-    /// The bytes that hold these rows, in order.
+    /// The byte ranges that hold these rows, in order.
     fn ranges(&self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<Range<usize>>, Error> {
         let (width, count) = (self.width(), self.count());
         let line = if self.inner == 0 { 1 } else { self.node.shape()[0] };
@@ -253,12 +253,12 @@ impl Rows<'_> {
     }
 }
 
-/// Divides stretches of bytes into series that ascend by gaps of at most `gap`. One copy can fetch a series.
+/// Groups byte ranges into ascending series with gaps of at most `gap`. One copy can fetch a series.
 fn series(ranges: &[Range<usize>], gap: usize) -> impl Iterator<Item = &[Range<usize>]> + Clone {
     ranges.chunk_by(move |a, b| a.start <= b.start && a.end <= b.end && b.start <= a.end + gap)
 }
 
-/// Appends stretches of bytes to `out`, with one `fetch` for each series.
+/// Appends the values in `ranges` to `out`, with one `fetch` for each series.
 fn gather(ranges: &[Range<usize>], gap: usize, out: &mut Vec<f32>, mut fetch: impl FnMut(Range<usize>, &mut Vec<f32>)) {
     let mut span = Vec::new();
     for series in series(ranges, gap) {

@@ -1,4 +1,4 @@
-//! Copies from a GPU that are queued behind the nodes which they read, so that the GPU need not stop for each.
+//! Asynchronous copies from a GPU. Each is queued behind the node that it reads, so the GPU need not stop.
 
 use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
@@ -11,11 +11,11 @@ use super::{Error, Node, backend, shim, sys};
 /// The pinned host memory that copies go to. When it is full we wait for the GPU, and start over.
 pub(super) const STAGING_BYTES: usize = 16 << 20;
 
-/// Rows that are on their way.
+/// Rows whose copy from a GPU is queued, and may not have finished.
 pub(crate) struct Later(Rc<OnceCell<Vec<f32>>>);
 
 impl Later {
-    /// Returns None until the rows have arrived, and for good if the GPU has failed.
+    /// Returns None until the copy has finished, and always if the GPU has failed.
     pub fn get(&self) -> Option<&[f32]> {
         self.0.get().map(Vec::as_slice)
     }
@@ -33,7 +33,7 @@ struct State {
     can_queue: bool,
     staging: Option<Staging>,
     used: usize,
-    /// Each with the bytes of the staging buffer that make up its rows.
+    /// Each pending result, with the byte ranges of the staging buffer that make up its rows.
     queued: Vec<(Later, Vec<Range<usize>>)>,
 }
 
@@ -53,7 +53,7 @@ impl Transfers {
         Ok(())
     }
 
-    /// Queues a copy for each series of stretches of bytes. Returns None if the node has to be read at once instead.
+    /// Queues a copy for each series of byte ranges. Returns None if the node has to be read at once instead.
     ///
     /// # Safety
     /// Each series ascends, and lies within `node`, which is being shown to a tap.
@@ -110,7 +110,7 @@ impl Transfers {
         Ok(())
     }
 
-    /// Ends a pass, however it went.
+    /// Waits for all copies, and restores ggml's own waiting. Call it after every pass, even one that failed.
     pub fn finish(&self) -> Result<(), Error> {
         // SAFETY: takes no arguments.
         unsafe { shim::tl_restore_wait() };
@@ -139,7 +139,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // SAFETY: the buffer is ours, and every pass has waited for its copies.
+        // SAFETY: we own the buffer, and every pass has waited for its copies.
         unsafe { sys::ggml_backend_buffer_free(self.0.as_ptr()) }
     }
 }

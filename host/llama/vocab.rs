@@ -17,11 +17,11 @@ pub struct Special {
 impl Special {
     /// As Transformers tokenises a prompt.
     pub const ALL: Self = Self { add: true, parse: true };
-    /// Text and nothing else.
+    /// Adds no tokens, and reads control tokens as plain text.
     pub const NONE: Self = Self { add: false, parse: false };
 }
 
-/// What the getters say of each token, copied at load so that no later lookup can throw.
+/// Each token's text and attributes, copied at load so that no later lookup can throw.
 pub(super) struct Vocab {
     raw: NonNull<sys::llama_vocab>,
     size: usize,
@@ -83,12 +83,11 @@ impl Model {
         self.vocab().size
     }
 
-    /// Whether the model can turn text into tokens.
     pub(crate) fn has_tokenizer(&self) -> bool {
         !self.vocab().pieces.is_empty()
     }
 
-    /// Turns text into tokens.
+    /// Turns text into tokens. Fails if the model has no tokenizer.
     pub fn tokenize(&self, text: &str, special: Special) -> Result<Vec<Token>, Error> {
         if !self.has_tokenizer() {
             return Err(Error::NoTokenizer);
@@ -158,7 +157,6 @@ impl Model {
         String::from_utf8_lossy(self.piece(token).unwrap_or_default())
     }
 
-    /// Fails if `token` is outside the vocabulary.
     pub(crate) fn check_token(&self, token: Token) -> Result<(), Error> {
         match usize::try_from(token) {
             Ok(index) if index < self.vocab_size() => Ok(()),
@@ -182,7 +180,7 @@ impl Model {
         Some(unsafe { sys::llama_vocab_bos(self.raw_vocab()) }).filter(|&token| token >= 0)
     }
 
-    /// The end-of-sequence token.
+    /// The end-of-sequence token, if the model has one.
     pub fn eos(&self) -> Option<Token> {
         // SAFETY: a getter on a live vocabulary.
         Some(unsafe { sys::llama_vocab_eos(self.raw_vocab()) }).filter(|&token| token >= 0)

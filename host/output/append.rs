@@ -1,4 +1,4 @@
-//! A file that grows at its end, and is cut back to its last commit when closed.
+//! An append-only file that can be truncated to its last commit.
 
 use std::fs::File;
 use std::io::{BufWriter, Seek, SeekFrom, Write};
@@ -15,7 +15,7 @@ pub(super) struct AppendFile {
 }
 
 impl AppendFile {
-    /// Opens it with its first `length` bytes, which it must have, and no others.
+    /// Opens the file and truncates it to `length`. Fails if it is shorter.
     pub fn open(path: PathBuf, length: u64) -> Result<Self, Error> {
         let file = File::options()
             .write(true)
@@ -45,7 +45,7 @@ impl AppendFile {
         self.committed = self.length;
     }
 
-    /// Cuts it back to its last commit, writes `header` over its start, makes it durable, and returns its length.
+    /// Truncates the file to its last commit, writes `header` over its start, syncs it, and returns its length.
     pub fn settle(&mut self, header: &[u8]) -> Result<u64, Error> {
         self.cut(self.committed)?;
         let file = self.file.get_ref();

@@ -1,4 +1,4 @@
-//! What keeps one run from being the continuation of another, or a shard beside it.
+//! Compares manifests, to decide whether a run can be resumed and whether shards belong together.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::Manifest;
 
-/// Keys that make no difference to the rows, and paths, whose content is compared instead.
+/// Keys that do not affect the output, and paths, whose content is compared instead.
 const IGNORED_KEYS: &[&str] = &[
     "on_error",
     "output.dir",
@@ -34,8 +34,9 @@ impl Manifest {
         }
     }
 
-    /// Puts its captures, plugins and steerings in the order of another's, as a tool such as `jq -S` may have
-    /// changed it. Steerings keep theirs where the hashes of their files could not tell a real change of order.
+    /// Sorts this manifest's captures, plugins and steerings like `other`'s, since a tool such as `jq -S` may have
+    /// reordered them. Steerings are left alone if two input files have the same hash, because the list of hashes then
+    /// cannot reveal a real change of order.
     pub(crate) fn order_like(&mut self, other: &Self) {
         self.captures.sort_by_cached_key(|name, _| other.captures.get_index_of(name));
         let files_differ = BTreeSet::from_iter(&self.inputs.files).len() == self.inputs.files.len();
@@ -49,7 +50,7 @@ impl Manifest {
         }
     }
 
-    /// Each way in which `now` is another run, in words.
+    /// Describes each difference that makes `now` a different run from this one.
     pub(crate) fn changes(&self, now: &Self) -> Vec<String> {
         let then = self;
         let has_same_plugins = then.plugins.len() == now.plugins.len()
@@ -82,7 +83,7 @@ fn diff_keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
     };
     match (then.as_object(), now.as_object()) {
         _ if is_ignored || IGNORED_KEYS.contains(&path) => {}
-        // How often makes no difference, but whether does.
+        // The interval between checkpoints does not affect the output, but turning them on or off does.
         _ if path == "output.checkpoint" && (*then == "false") == (*now == "false") => {}
         _ if let Some((old, new)) = then
             .as_array()
@@ -94,7 +95,7 @@ fn diff_keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
                 .enumerate()
                 .for_each(|(index, (old, new))| diff_keys(&format!("{path}.{index}"), old, new, found));
         }
-        // The order of captures, steerings and plugins is that in which they act.
+        // Captures, steerings and plugins act in the order written, so the order matters.
         (Some(old), Some(new))
             if old.len() == new.len()
                 && !old.keys().eq(new.keys())

@@ -1,4 +1,4 @@
-//! What an unfinished run keeps under `.resume`, so that it can be carried on.
+//! The checkpoint and journal under `.resume`, from which an unfinished run is resumed.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -10,21 +10,20 @@ use super::folder::RESUME_DIR;
 use super::{CaptureInfo, Error, Manifest, RunFolder, npy};
 use crate::engine::{Dtype, Frame, Origin, Outcome};
 
-/// A moment at which all that a run had done was on disk.
+/// The state of a run at a moment when all its work was synced to disk.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Checkpoint {
-    /// As it would be had the run ended there.
+    /// The manifest that the run would have if it had ended there.
     pub manifest: Manifest,
-    /// Of the [`Writer`](super::Writer)'s files. Empty before it has any.
+    /// The byte lengths of the [`Writer`](super::Writer)'s files. Empty if they had not been created.
     pub lengths: Vec<u64>,
-    /// Of the [`Journal`].
+    /// The byte length of the [`Journal`].
     pub journal: u64,
-    /// Inside a window, the number of the prompt after it.
+    /// If the checkpoint is inside a chunk, the number of the first prompt after that chunk.
     pub window_end: Option<u64>,
 }
 
 impl RunFolder {
-    /// The latest checkpoint, if there is one.
     pub fn checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
         let path = self.path().join(RESUME_DIR).join("checkpoint.json");
         match std::fs::read(&path) {
@@ -33,12 +32,11 @@ impl RunFolder {
         }
     }
 
-    /// Replaces the checkpoint.
     pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         self.write_json(&format!("{RESUME_DIR}/checkpoint.json"), checkpoint)
     }
 
-    /// Removes what is made anew when a run goes on: the manifest, and what the sinks wrote.
+    /// Removes the manifest and the sinks' files, which a resumed run writes again.
     pub fn reset(&self) -> Result<(), Error> {
         let (manifest, sinks) = (self.path().join("manifest.json"), self.path().join("plugins"));
         for (removed, path) in [(std::fs::remove_file(&manifest), manifest), (std::fs::remove_dir_all(&sinks), sinks)] {
@@ -51,27 +49,27 @@ impl RunFolder {
 }
 
 impl CaptureInfo {
-    /// With a file under `.resume` for each that it lacks, so that it can be read back until the run is whole.
+    /// Returns a copy that keeps any unsaved array or index under `.resume`, so that a resumed run can replay it.
     pub(crate) fn replayable(&self, name: &str) -> Self {
         self.with_both_files(&format!("{RESUME_DIR}/{name}"))
     }
 
-    /// With a file named after `stem` for each that it lacks.
+    /// Returns a copy that names both an array and an index, using `stem` for those that were missing.
     pub(crate) fn with_both_files(&self, stem: &str) -> Self {
         let or_new = |file: &Option<String>, ending| file.clone().or_else(|| Some(format!("{stem}.{ending}")));
         Self { file: or_new(&self.file, "npy"), index: or_new(&self.index, "index.jsonl"), ..self.clone() }
     }
 }
 
-/// The finished prompts of the present window that are not in the run's files yet. Each is a line of
-/// JSON, followed by its frames' values.
+/// The finished prompts of the current chunk that are not in the run's files yet. Each is a line of JSON, followed by
+/// its frames' values.
 pub struct Journal(AppendFile);
 
 /// An outcome, and each frame's capture, origin and number of values.
 type Entry = (Outcome, Vec<(usize, Origin, u64)>);
 
 impl Journal {
-    /// Opens it at a checkpoint's length, and shows `each` the prompts that it holds.
+    /// Truncates the journal to a checkpoint's `length`, and calls `each` with every prompt in it.
     pub fn open<E: From<Error>>(
         folder: &RunFolder,
         length: u64,
@@ -102,7 +100,6 @@ impl Journal {
         Ok(Self(log))
     }
 
-    /// Adds a prompt.
     pub fn append(&mut self, outcome: &Outcome, frames: &[Frame]) -> Result<(), Error> {
         let described = Vec::from_iter(frames.iter().map(|frame| (frame.capture, &frame.origin, frame.values.len())));
         self.0.append_line(&(outcome, described))?;
@@ -111,12 +108,12 @@ impl Journal {
         Ok(())
     }
 
-    /// Makes it durable, and returns its length.
+    /// Syncs the journal to disk, and returns its length.
     pub fn settle(&mut self) -> Result<u64, Error> {
         self.0.settle(&[])
     }
 
-    /// Empties it, once no checkpoint needs it.
+    /// Empties the journal. No checkpoint may still refer to its content.
     pub fn clear(&mut self) -> Result<(), Error> {
         self.0.cut(0)
     }

@@ -11,7 +11,7 @@ use super::Error;
 
 pub(super) const SWEEP_FILE: &str = "sweep.json";
 
-/// A file that is being written under a temporary name. Dropping it removes that.
+/// A file that is written under a temporary name, and removed if it is dropped before `finish`.
 #[derive(Debug)]
 pub struct NewFile {
     path: PathBuf,
@@ -26,25 +26,25 @@ impl NewFile {
         Ok(Self { path: path.to_owned(), temporary: temporary.map_err(Error::writing(path))? })
     }
 
-    /// Writes to it.
+    /// Calls `write` with a buffered writer, and flushes it.
     pub fn with(&mut self, write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<(), Error> {
         let mut out = BufWriter::new(self.temporary.as_file());
         write(&mut out).and_then(|()| out.flush()).map_err(Error::writing(&self.path))
     }
 
-    /// Another handle, with a position of its own.
+    /// Opens a second handle with a position of its own.
     pub(super) fn reopen(&self) -> Result<BufWriter<File>, Error> {
         self.temporary.reopen().map(BufWriter::new).map_err(Error::writing(&self.path))
     }
 
-    /// Gives it its name.
+    /// Syncs the file and renames it. Fails if the name has been taken meanwhile.
     pub fn finish(self) -> Result<(), Error> {
         self.temporary.as_file().sync_all().map_err(Error::writing(&self.path))?;
         self.temporary.persist_noclobber(&self.path).map(drop).map_err(|error| Error::writing(&self.path)(error.error))
     }
 }
 
-/// The folder that something new goes into, once that exists and the name is free.
+/// Creates and returns the parent folder of `path`. Fails if `path` exists.
 pub(super) fn folder_for(path: &Path) -> Result<&Path, Error> {
     if path.symlink_metadata().is_ok() {
         return Err(Error::Exists(path.to_owned()));
@@ -53,7 +53,7 @@ pub(super) fn folder_for(path: &Path) -> Result<&Path, Error> {
     fs::create_dir_all(folder).map(|()| folder).map_err(|cause| Error::Write { path: folder.to_owned(), cause })
 }
 
-/// Gives a folder a name that must be free.
+/// Renames a folder. Fails if `to` exists.
 pub(super) fn rename_folder(from: &Path, to: &Path) -> io::Result<()> {
     // `rename` would replace an empty folder. Creating our own first leaves nothing else to replace.
     fs::create_dir(to).and_then(|()| fs::rename(from, to))

@@ -1,4 +1,4 @@
-//! A run folder's life: claimed as `DIR.partial`, and renamed to `DIR` when whole.
+//! A run folder is written as `DIR.partial`, and renamed to `DIR` when the run has finished.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::file::{holds_run, rename_folder};
 use super::{Error, Manifest, Shard, SweepSummary};
 
-/// The subfolder for what only an unfinished run needs.
+/// The subfolder for files that only an unfinished run needs.
 pub(super) const RESUME_DIR: &str = ".resume";
 
 /// A run folder that is being written. No other process can take it until this is dropped.
@@ -21,7 +21,7 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    /// `target`, with a number if that is taken.
+    /// Returns `target`, or if that is taken the first free name of `target-2`, `target-3` and so on.
     pub fn next_free(target: &Path) -> PathBuf {
         let name = target.file_name().unwrap_or_default().to_string_lossy();
         let numbered = (2..).map(|number| target.with_file_name(format!("{name}-{number}")));
@@ -45,7 +45,7 @@ impl RunFolder {
         }
     }
 
-    /// Claims `target`, which must not exist, whole or partial. Its parents are created.
+    /// Creates and locks `target.partial`, with its parents. Fails if it or `target` exists.
     pub fn create(target: &Path) -> Result<Self, Error> {
         Self::check(target)?;
         let (target, partial) = final_and_partial(target)?;
@@ -66,7 +66,7 @@ impl RunFolder {
         File::create(&mark).map(|_| folder).map_err(Error::writing(&mark))
     }
 
-    /// Claims a new folder in `parent`, named `stem`, with a number if that is taken.
+    /// Creates a folder in `parent` named `stem`, with a number added if that is taken.
     pub fn create_in(parent: &Path, stem: &str) -> Result<Self, Error> {
         loop {
             match Self::create(&Self::next_free(&parent.join(stem))) {
@@ -76,7 +76,7 @@ impl RunFolder {
         }
     }
 
-    /// Claims `target`'s partial folder, or a new one. The inner error is the path of a run that is whole.
+    /// Locks `target`'s partial folder for resuming, or creates one. Returns `Ok(Err(path))` if the run has finished.
     pub fn reopen(target: &Path) -> Result<Result<Self, PathBuf>, Error> {
         let (target, partial) = final_and_partial(target)?;
         if holds_run(&target) {
@@ -90,27 +90,26 @@ impl RunFolder {
             return Self::create(&target).map(Ok);
         }
         let folder = Self::lock(target, partial)?;
-        // `finish` makes an empty one first.
+        // A run that was killed inside `finish` may have left an empty target.
         let _ = fs::remove_dir(&folder.target);
         if folder.target.symlink_metadata().is_ok() { Err(Error::Exists(folder.target)) } else { Ok(Ok(folder)) }
     }
 
-    /// Its name once it is whole.
+    /// The folder's path once the run has finished.
     pub fn target(&self) -> &Path {
         &self.target
     }
 
-    /// Where files go until the run is whole.
+    /// The folder's path until the run has finished.
     pub fn path(&self) -> &Path {
         &self.partial
     }
 
-    /// Writes `manifest.json`.
     pub fn write_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
         self.write_json("manifest.json", manifest)
     }
 
-    /// Writes or replaces a file, whole or not at all.
+    /// Writes or replaces a JSON file atomically.
     pub(super) fn write_json(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
         let (path, unfinished) = (self.partial.join(name), self.partial.join(RESUME_DIR).join("next.json"));
         let write = || {
@@ -155,7 +154,7 @@ impl RunFolder {
 }
 
 impl SweepSummary {
-    /// Writes or replaces both files.
+    /// Writes or replaces `sweep.json` and `summary.csv`.
     pub(crate) fn write(&self, folder: &RunFolder) -> Result<(), Error> {
         folder.write_json(Self::FILE, self)?;
         let path = folder.path().join("summary.csv");
@@ -168,7 +167,7 @@ impl SweepSummary {
     }
 }
 
-/// The final name, and the one until then. Either may be given.
+/// Returns `DIR` and `DIR.partial`, given either.
 fn final_and_partial(target: &Path) -> Result<(PathBuf, PathBuf), Error> {
     let mut name = target.file_name().ok_or_else(|| Error::BadName(target.to_owned()))?.to_owned();
     if target.extension().is_some_and(|extension| extension == "partial") {
@@ -179,7 +178,7 @@ fn final_and_partial(target: &Path) -> Result<(PathBuf, PathBuf), Error> {
     Ok((target.clone(), target.with_file_name(name)))
 }
 
-/// Tidying up must not hide an error, or become one.
+/// Only warns on failure, since cleaning up must not hide an earlier error or fail a finished run.
 fn remove(folder: &Path) {
     if let Err(error) = fs::remove_dir_all(folder) {
         tracing::warn!("cannot remove {}: {error}", folder.display());

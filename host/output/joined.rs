@@ -1,4 +1,4 @@
-//! A run's shards, read as the one run that they make together.
+//! Reads a run's shards as if they were one run folder.
 
 use std::path::{Path, PathBuf};
 
@@ -7,14 +7,14 @@ use crate::engine::{Frame, Outcome};
 
 /// All the shards of a run, or a run that has none.
 pub(crate) struct Joined {
-    /// In order.
+    /// Each shard's folder and manifest, by shard index.
     parts: Vec<(PathBuf, Manifest)>,
-    /// As a single run's would be, except that times are added up.
+    /// The manifest that an unsharded run would have, except that the shards' times are added up.
     pub manifest: Manifest,
 }
 
 impl Joined {
-    /// Replaces each folder that holds shards by those, and refuses any that is unfinished.
+    /// Expands each folder that holds shards into its shards. Fails if one is unfinished.
     pub fn find(runs: &[PathBuf]) -> Result<Vec<PathBuf>, Error> {
         let within = |run: &PathBuf| match Shard::list(run) {
             shards if shards.is_empty() => vec![run.clone()],
@@ -28,7 +28,7 @@ impl Joined {
         }
     }
 
-    /// One run folder by itself, be it a shard, or else what [`open`](Self::open) gives.
+    /// Like [`open`](Self::open), but also accepts a single run folder, even a lone shard.
     pub fn open_any(runs: &[PathBuf]) -> Result<Self, Error> {
         match runs {
             [one] if Shard::list(one).is_empty() => {
@@ -38,7 +38,7 @@ impl Joined {
         }
     }
 
-    /// Fails unless the folders are each shard of one run once.
+    /// Fails unless the folders hold every shard of one run, exactly once.
     pub fn open(runs: &[PathBuf]) -> Result<Self, Error> {
         let read = |folder: PathBuf| match folder.join("manifest.json").exists() {
             true => Manifest::read(&folder).map(|manifest| (folder, manifest)),
@@ -58,7 +58,7 @@ impl Joined {
         Ok(Self { parts, manifest })
     }
 
-    /// A sweep's summary and each of its runs, from its folder or its shards. None if these are not a sweep's.
+    /// Opens each point of a sweep, given its folder or its shards. Returns None if the folders are not a sweep's.
     pub fn open_sweep(
         folders: &[PathBuf],
         open: fn(&[PathBuf]) -> Result<Self, Error>,
@@ -113,7 +113,7 @@ fn unfinished(folder: &Path) -> Error {
     Error::Unfit(format!("{} is unfinished; wait for it, or carry it on with --resume", folder.display()))
 }
 
-/// `parts` are in order of index.
+/// Fails unless `parts`, which are sorted by shard index, make up exactly one run.
 fn check(parts: &[(PathBuf, Manifest)]) -> Result<(), Error> {
     let place = |(folder, manifest): &(PathBuf, Manifest)| match &manifest.shard {
         None => Err(Error::Unfit(format!("{} is a run of its own, and no shard", folder.display()))),
@@ -153,7 +153,7 @@ fn check(parts: &[(PathBuf, Manifest)]) -> Result<(), Error> {
             if absent == 1 { "is" } else { "are" }
         )));
     }
-    // By what the shards say, and not by how this version would divide the prompts.
+    // Checks the ranges that the shards recorded, since another version may divide the prompts differently.
     let mut next = 0u64;
     for ((folder, manifest), place) in parts.iter().zip(&places) {
         let end = next.saturating_add(manifest.counts.prompts);
@@ -166,7 +166,7 @@ fn check(parts: &[(PathBuf, Manifest)]) -> Result<(), Error> {
     Ok(())
 }
 
-/// Counts a later shard in.
+/// Adds a later shard's counts and timings to `sum`.
 fn add(sum: &mut Manifest, other: &Manifest) {
     let plus = |sum: &mut u64, more: u64| *sum = sum.saturating_add(more);
     let [ours, theirs] = [&*sum, other].map(|it| it.counts.prompts.saturating_sub(it.counts.failed) as f64);

@@ -11,70 +11,70 @@ use super::{Error, Shard, ShardInfo};
 use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Usage};
 use crate::llama::{self, Model};
 
-/// What ran, and what each array is.
+/// The content of a run folder's `manifest.json`: what ran, and what each array holds.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Manifest {
     /// The version of the folder's layout: [`Manifest::FORMAT`].
     pub format: u32,
-    /// Why the run stopped, in a partial folder.
+    /// Why the run stopped early. Only a partial folder has this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// When the run began, in RFC 3339.
     pub started: String,
     /// The pipeline, with overrides applied, paths made absolute and defaults filled in.
     pub pipeline: serde_json::Value,
-    /// The model.
+    /// The model that ran, with the hashes of its files.
     pub model: ModelInfo,
-    /// What else it was made from.
+    /// The hashes of the prompts and of the other input files.
     pub inputs: Inputs,
-    /// Its place in the run, if it is a shard.
+    /// Which part of the run this folder holds, if it is a shard.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<ShardInfo>,
-    /// The arrays, by name.
+    /// The files, shape and row labels of each capture, by name.
     pub captures: IndexMap<String, CaptureInfo>,
-    /// The plugins, by name.
+    /// The source and hashes of each plugin, by name.
     pub plugins: IndexMap<String, PluginInfo>,
-    /// The software.
+    /// The versions of tapline and llama.cpp that wrote the run.
     pub versions: Versions,
-    /// `CPU`, or the GPUs.
+    /// Where the model ran: `CPU`, its GPUs, or both.
     pub device: String,
     /// The variant of the CPU backend, such as `avx2`. Empty in a run that did not record it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cpu: String,
-    /// The settings of the last window's session.
+    /// The session settings that decoded the last chunk of prompts.
     pub session: Option<EngineOptions>,
     /// The memory of the largest session. Zero in a run that did not record it.
     #[serde(default)]
     pub memory: MemoryUse,
-    /// The shortcuts that were taken.
+    /// Which optimisations were used, such as early exit and prefix sharing.
     pub fast_paths: FastPaths,
-    /// How much was done.
+    /// The numbers of prompts and tokens processed.
     pub counts: Counts,
-    /// How long it took.
+    /// The time spent on loading and on running.
     pub timings: Timings,
-    /// What `--verify` found.
+    /// The result of `--verify`, if that was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verified: Option<Verified>,
 }
 
-/// How some of a run's prompts compare with the plain path.
+/// The result of `--verify`, which runs some prompts again on the plain, unoptimised path and compares their rows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verified {
-    /// The prompts that were run again.
+    /// The number of prompts that were run again.
     pub prompts: u64,
-    /// Those whose answers differ, as at a near-tie. Their rows are compared up to there.
+    /// How many generated a different answer, as after a near-tie. Their rows are compared up to the first difference.
     pub diverged: u64,
-    /// The rows that were compared.
+    /// The number of rows that were compared.
     pub rows: u64,
-    /// The largest relative L2 error among them.
+    /// The largest relative L2 error of any compared row.
     pub worst: f32,
-    /// Where it is.
+    /// Which row has that error, in words.
     pub worst_at: Option<String>,
-    /// The most that rounding accounts for, with these weights and this `dtype`.
+    /// The largest error that rounding can explain, given the weights' type and the output's `dtype`.
     pub bound: f32,
-    /// Whether anything could be compared, and all of it is within the bound.
+    /// Whether at least one row was compared, and all were within the bound.
     pub passed: bool,
 }
 
@@ -82,17 +82,17 @@ impl Manifest {
     /// The layout that this version writes.
     pub const FORMAT: u32 = 1;
 
-    /// Whether each row of input gave several prompts, through `prompts.variants`.
+    /// Whether each record gave several prompts, through `prompts.variants`.
     pub(crate) fn has_variants(&self) -> bool {
         self.pipeline["prompts"]["variants"].is_object()
     }
 
-    /// The number of its first prompt.
+    /// The number of the folder's first prompt, which is 0 unless it is a shard.
     pub(crate) fn first_prompt(&self) -> u64 {
         self.shard.as_ref().map_or(0, |info| info.prompts.start)
     }
 
-    /// A run folder's manifest.
+    /// Reads a run folder's manifest. Fails if the folder holds a sweep or unmerged shards.
     pub(crate) fn read(folder: &Path) -> Result<Self, Error> {
         if folder.join(SWEEP_FILE).exists() {
             return Err(Error::reading(folder)("it is a sweep; name one of the run folders in it"));
@@ -103,7 +103,7 @@ impl Manifest {
         read_versioned(&folder.join("manifest.json"))
     }
 
-    /// The captures whose arrays were saved: all of them, or the one named.
+    /// The captures whose arrays were saved: all of them, or the one named. Fails if there is none.
     pub(crate) fn saved(&self, name: Option<&str>) -> Result<Vec<(&String, &CaptureInfo)>, Error> {
         let all = Vec::from_iter(self.captures.iter().filter(|(_, info)| info.file.is_some()));
         let named = Vec::from_iter(all.iter().copied().filter(|(key, _)| name.is_none_or(|name| name == *key)));
@@ -129,7 +129,7 @@ fn names(captures: &[(&String, &CaptureInfo)]) -> String {
     Vec::from_iter(captures.iter().map(|(name, _)| format!("`{name}`"))).join(", ")
 }
 
-/// A JSON file with a `format` that we read.
+/// Reads a JSON file. Fails unless its `format` is [`Manifest::FORMAT`].
 pub(super) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let json: serde_json::Value = serde_json::from_reader(open_regular(path)?).map_err(Error::reading(path))?;
     if json["format"] != Manifest::FORMAT {
@@ -142,15 +142,15 @@ pub(super) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T, Erro
     serde_json::from_value(json).map_err(Error::reading(path))
 }
 
-/// The hashes of a run's data.
+/// Identifies a run's input, so that resuming or merging can detect a change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Inputs {
-    /// The rows of input.
+    /// The number of input records.
     pub rows: u64,
-    /// Of their columns and values, however the files were saved.
+    /// The SHA-256 of the records' columns and values, which does not depend on the file format.
     pub sha256: String,
-    /// Of each other file that the pipeline names, such as a chat template, in the order read.
+    /// The SHA-256 of each other file that the pipeline names, such as a chat template, in the order read.
     pub files: Vec<String>,
 }
 
@@ -158,33 +158,33 @@ pub struct Inputs {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// As the pipeline names it.
+    /// The pipeline's `model.source`.
     pub source: String,
-    /// The hub commit.
+    /// The Hugging Face commit, if the model came from the hub.
     pub commit: Option<String>,
-    /// Of the GGUF that ran; of all its parts end to end if it is split.
+    /// The SHA-256 of the GGUF that ran, or of its parts concatenated if it is split.
     pub sha256: String,
     /// llama.cpp's name for the architecture.
     pub architecture: String,
     /// Architecture, size class and weight type.
     pub description: String,
-    /// Blocks.
+    /// The number of transformer blocks.
     pub layers: usize,
     /// The residual stream's width.
     pub width: usize,
-    /// Token ids.
+    /// The size of the vocabulary.
     pub vocab: usize,
-    /// The trained context.
+    /// The longest sequence that the model was trained for, in tokens.
     pub context: usize,
-    /// Layers on a GPU.
+    /// The number of layers on a GPU, where the output head counts as one.
     pub gpu_layers: usize,
-    /// Its projector.
+    /// The projector for images and audio, if one was loaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub projector: Option<FileInfo>,
-    /// Its LoRA adapters.
+    /// The LoRA adapters that were applied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lora: Vec<FileInfo>,
-    /// The model that drafted for it.
+    /// The draft model of speculative decoding, if one was loaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<FileInfo>,
 }
@@ -193,19 +193,18 @@ pub struct ModelInfo {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FileInfo {
-    /// As the pipeline names it.
+    /// The file's path or hub name, as the pipeline gives it.
     pub source: String,
-    /// Of its bytes.
+    /// The SHA-256 of the file.
     pub sha256: String,
 }
 
 impl ModelInfo {
-    /// The hashes of all its files.
+    /// The hashes of the model and of every file loaded beside it.
     pub(crate) fn hashes(&self) -> Vec<String> {
         let others = self.projector.iter().chain(&self.lora).chain(&self.draft).map(|file| &file.sha256);
         [&self.sha256].into_iter().chain(others).cloned().collect()
     }
-    /// Describes a model.
     pub(crate) fn new(model: &Model, source: String, commit: Option<String>, sha256: String) -> Self {
         Self {
             source,
@@ -225,21 +224,21 @@ impl ModelInfo {
     }
 }
 
-/// One array.
+/// Describes the stored array of one capture.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CaptureInfo {
-    /// Its `.npy` file.
+    /// The name of the `.npy` file in the run folder. `None` if the capture was not saved.
     pub file: Option<String>,
-    /// Its index file.
+    /// The name of the JSON Lines file that gives each frame's prompt and token. `None` if it was not saved.
     pub index: Option<String>,
-    /// Frames, rows and width.
+    /// The number of frames, the rows in each frame (usually one for each layer), and the values in each row.
     pub shape: [u64; 3],
     /// How values are stored. `bf16` is stored as 16-bit integers.
     pub dtype: Dtype,
-    /// What each row of a frame is.
+    /// The point and layer of each row of a frame.
     pub rows: Vec<Label>,
-    /// Whether it takes frames of generated tokens.
+    /// Whether the capture selects generated tokens.
     pub has_generated: bool,
 }
 
@@ -247,16 +246,16 @@ pub struct CaptureInfo {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PluginInfo {
-    /// `builtin:NAME`, or its file.
+    /// `builtin:NAME`, or the path of the plugin's file.
     pub source: String,
-    /// Of its code.
+    /// The SHA-256 of the plugin's code.
     pub sha256: String,
     /// The SHA-256 of each file that it was granted.
     pub files: IndexMap<String, String>,
 }
 
 impl PluginInfo {
-    /// Whether it is the same plugin with the same files. A bundled one stays the same from version to version.
+    /// Whether both have the same code and files. A bundled plugin counts as the same in every version.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         let is_bundled = self.source.starts_with("builtin:") && self.source == other.source;
         (is_bundled || self.sha256 == other.sha256) && self.files == other.files
@@ -267,9 +266,9 @@ impl PluginInfo {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Versions {
-    /// This crate's version.
+    /// The version of this crate.
     pub tapline: String,
-    /// That of `llama-cpp-sys-2`, which fixes llama.cpp's.
+    /// The version of `llama-cpp-sys-2`, which determines that of llama.cpp.
     pub llama_cpp_sys: String,
 }
 
@@ -283,20 +282,20 @@ impl Default for Versions {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Prompts, failed ones included.
+    /// The number of prompts, including failed ones.
     pub prompts: u64,
-    /// Failed prompts.
+    /// The number of prompts that failed.
     pub failed: u64,
-    /// Tokens, summed over the prompts.
+    /// Prompt and generated tokens, summed over all prompts.
     pub usage: Usage,
-    /// Tokens that went through the model. A shared one counts once.
+    /// The number of tokens that the model computed. A token of a shared prefix counts once.
     pub decoded_tokens: u64,
-    /// Batches.
+    /// The number of batches that the engine decoded.
     pub steps: u64,
-    /// With `prompts.window`, the tokens that were left over.
+    /// With `prompts.window`, the number of tokens that were left over and are in no window.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped_tokens: Option<u64>,
-    /// How drafts fared.
+    /// With speculative decoding, the numbers of drafted and accepted tokens.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<Drafted>,
 }

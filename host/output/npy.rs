@@ -1,4 +1,4 @@
-//! NumPy's array formats.
+//! Reads and writes NumPy's `.npy` and `.npz` files.
 
 use std::borrow::Cow;
 use std::io::{self, Read, Seek, Write};
@@ -18,7 +18,7 @@ use crate::engine::{Capture, Dtype};
 pub(super) const HEADER: usize = 128;
 const MAX_MEMBER: u64 = 64 << 20;
 
-/// Saves an array. The file appears whole or not at all, and never in place of another.
+/// Saves an array as `.npy`. The file appears complete or not at all. Fails if `path` exists.
 pub fn save(path: impl AsRef<Path>, array: ArrayView3<'_, f32>) -> Result<(), Error> {
     let mut file = NewFile::create(path.as_ref())?;
     file.with(|out| array.write_npy(out).map_err(io::Error::other))?;
@@ -49,13 +49,13 @@ pub(crate) fn write_npz(
     archive.finish()?.flush()
 }
 
-/// An array of an `.npz`, if it has one of this name.
+/// Reads the array `name` of an `.npz`. Returns None if there is none.
 pub(crate) fn member(npz: &[u8], name: &str) -> Result<Option<ArrayD<f32>>, String> {
     let bytes = raw_member(npz, &format!("{name}.npy"))?;
     bytes.map(|bytes| parse(&bytes)).transpose().map_err(|problem| format!("`{name}`: {problem}"))
 }
 
-/// The bytes of a file in an `.npz`, if it has one of this name.
+/// Reads a file in an `.npz`. Returns None if there is none.
 pub(super) fn raw_member(npz: &[u8], file: &str) -> Result<Option<Vec<u8>>, String> {
     let damaged = |error: &dyn std::fmt::Display| format!("it is no sound .npz: {error}");
     let mut archive = ZipArchive::new(io::Cursor::new(npz)).map_err(|error| damaged(&error))?;
@@ -68,7 +68,8 @@ pub(super) fn raw_member(npz: &[u8], file: &str) -> Result<Option<Vec<u8>>, Stri
     Ok(Some(bytes))
 }
 
-/// The crate's parser allocates what a header claims, and takes time that doubles with each nested bracket.
+/// Refuses long or nested headers before parsing, since `ndarray_npy` allocates whatever length a header claims and
+/// takes time that doubles with each nested bracket.
 pub(super) fn read_header(file: &mut impl io::BufRead) -> Result<Header, String> {
     let is_plain = match file.fill_buf().map_err(|error| error.to_string())? {
         [_, _, _, _, _, _, 1, _, low, high @ 0..2, text @ ..] => {
@@ -79,7 +80,7 @@ pub(super) fn read_header(file: &mut impl io::BufRead) -> Result<Header, String>
     is_plain.then(|| Header::from_reader(file).ok()).flatten().ok_or("it is no .npy of plain numbers".into())
 }
 
-/// An `.npy` of floats or integers, as `f32`.
+/// Parses an `.npy` of floats or integers into `f32`.
 pub(crate) fn parse(mut bytes: &[u8]) -> Result<ArrayD<f32>, String> {
     let header = read_header(&mut bytes)?;
     let values = header.type_descriptor.as_string().and_then(|descr| decode(descr, bytes));
@@ -88,7 +89,7 @@ pub(crate) fn parse(mut bytes: &[u8]) -> Result<ArrayD<f32>, String> {
     array.map_err(|_| "it is not as long as its shape says".into())
 }
 
-/// Values of the type that NumPy names so, as `f32`. Returns None for a type that is not read.
+/// Converts values of the NumPy type `descr` to `f32`. Returns None for an unsupported type.
 pub(crate) fn decode(descr: &str, bytes: &[u8]) -> Option<Vec<f32>> {
     Some(match descr {
         "<f2" => Dtype::F16.decode(bytes),

@@ -9,7 +9,7 @@ use crate::engine::Label;
 use crate::llama::gguf;
 use crate::prompt::cell_text;
 
-/// The rows that something was fitted on, or is used on.
+/// Identifies the activations that a probe or direction was fitted on, or is applied to.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Provenance {
@@ -17,21 +17,21 @@ pub struct Provenance {
     pub model: String,
     /// The hashes of its GGUF and of any adapters.
     pub sha256: Vec<String>,
-    /// A point's name, or a tensor's.
+    /// The capture point, or the name of a raw tensor.
     pub point: String,
-    /// The selectors, and any pooling.
+    /// The token selectors and any pooling, in words.
     pub tokens: String,
     /// Whether prompts gave several frames each.
     pub per_token: bool,
 }
 
 impl Provenance {
-    /// Its name in an `.npz`.
+    /// The name of the file that stores it in an `.npz`.
     pub const MEMBER: &str = "provenance.json";
-    /// Its key in a control vector's GGUF.
+    /// The metadata key that stores it in a control vector's GGUF.
     pub const KEY: &str = "tapline.provenance";
 
-    /// That of a row of a capture. `capture` is the capture's part of a manifest's pipeline.
+    /// Describes one row of a capture. `capture` is the capture's entry in a manifest's pipeline.
     pub fn of(model: &ModelInfo, capture: &Json, row: &Label) -> Self {
         let selectors = match capture["tokens"].as_array().map(Vec::as_slice) {
             Some([one]) => one,
@@ -52,7 +52,7 @@ impl Provenance {
         }
     }
 
-    /// That in the bytes of an `.npz` or a GGUF. None if the file records none, as those of tapline 0.1.0 do not.
+    /// Reads it from an `.npz` or a GGUF. Returns None if the file has none, as those of tapline 0.1.0 do not.
     pub fn read(bytes: &[u8]) -> Option<Self> {
         match bytes.starts_with(b"GGUF") {
             true => serde_json::from_str(gguf::find_text(bytes, Self::KEY)?).ok(),
@@ -64,7 +64,7 @@ impl Provenance {
         serde_json::json!(self).to_string()
     }
 
-    /// How the rows that it is used on differ from these, in sentences that follow the name of what was fitted.
+    /// Describes how `used_on` differs, in phrases such as "was fitted on X, and is used on Y".
     pub fn mismatches(&self, used_on: &Self, compares_tokens: bool) -> Vec<String> {
         let model = |it: &Self| {
             let hashes = Vec::from_iter(it.sha256.iter().map(|hash| &hash[..hash.floor_char_boundary(8)]));
@@ -82,8 +82,8 @@ impl Provenance {
         differing.map(|(_, [then, now])| format!("was fitted on {then}, and is used on {now}")).collect()
     }
 
-    /// The same for a plugin's file, and the one of some rows that suits it best. What was fitted on each token
-    /// of a text is meant for other tokens too.
+    /// The mismatches with whichever of `rows` differs least, for a file that a plugin reads. If it was fitted on every
+    /// token of a text, it is meant for any token, so the token selection is not compared.
     pub fn least_mismatches(&self, rows: impl Iterator<Item = Self>) -> Vec<String> {
         rows.map(|row| self.mismatches(&row, !self.per_token)).min_by_key(Vec::len).unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! Reads a run folder back, a prompt at a time.
+//! Reads a run folder's results and arrays.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -50,7 +50,7 @@ struct CaptureFiles {
 #[derive(Debug)]
 struct JsonLines {
     path: PathBuf,
-    /// Each with its number.
+    /// Each line with its 1-based number.
     lines: std::iter::Zip<std::io::Lines<BufReader<File>>, std::ops::RangeFrom<u64>>,
 }
 
@@ -105,8 +105,8 @@ impl Reader {
     ///
     /// Fails if the run saved no array of this name, or if the file is cut short or does not match the manifest.
     pub fn array(&self, name: &str) -> Result<Array3<f32>, Error> {
-        check_file_names(&self.folder, &self.manifest)?;
         let info = CaptureInfo { index: None, ..self.manifest.one_saved(Some(name))?.1.clone() };
+        check_file_names(&self.folder, &self.manifest)?;
         let mut values = Vec::new();
         if let Some(mut stored) = CaptureFiles::open(&self.folder, &info)? {
             for _ in 0..info.shape[0] {
@@ -208,7 +208,7 @@ fn check_file_names(folder: &Path, manifest: &Manifest) -> Result<(), Error> {
     }
 }
 
-/// What can be told of one of a prompt's `count` frames without an index.
+/// Infers the origin of frame `number` of a prompt's `count`, for a capture that has no index.
 fn infer_origin(outcome: &Outcome, number: usize, count: u64) -> Origin {
     let is_whole = outcome.answer.is_none() && count == outcome.prompt_token_ids.len() as u64;
     let known = is_whole.then_some(number);

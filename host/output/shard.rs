@@ -1,4 +1,4 @@
-//! One share of a run's prompts.
+//! Divides a run's prompts into shards.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,33 +9,33 @@ use super::Error;
 use super::file::holds_run;
 use crate::engine::WINDOW_PROMPTS;
 
-/// Shards of at least so many windows end where a window does, which leaves them within a quarter of even.
+/// Shards of at least this many chunks end on a chunk boundary, which changes their size by a quarter at most.
 const ALIGNED_FROM: u64 = 4;
 
-/// The `I/N` of `--shard`.
+/// One of the parts into which a run's prompts are divided: the `I/N` of `--shard`, as which it parses and prints.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shard {
     index: u32,
     count: u32,
 }
 
-/// What a shard's manifest says of its place in the run.
+/// Which part of a run a shard's folder holds.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ShardInfo {
-    /// Which it is.
+    /// The shard's index, and the number of shards.
     #[serde(flatten)]
     pub shard: Shard,
-    /// The numbers of its prompts.
+    /// The numbers of the shard's prompts within the whole run.
     pub prompts: Range<u64>,
-    /// The prompts of all shards together.
+    /// The number of prompts in all shards together.
     pub total: u64,
-    /// Files that the pipeline does not ask for, which are kept until a merge has shown them to the sinks.
+    /// Files that the pipeline does not save, but that a merge needs in order to replay their frames to the sinks.
     pub for_sinks: Vec<String>,
 }
 
 impl Shard {
-    /// Number `index`, from 0, of `count`.
+    /// Fails unless `index`, which counts from 0, is below `count`.
     pub fn new(index: u32, count: u32) -> Result<Self, String> {
         match count {
             0 => Err("there must be at least one shard".into()),
@@ -44,7 +44,7 @@ impl Shard {
         }
     }
 
-    /// Its number, from 0.
+    /// The shard's number, from 0.
     pub fn index(self) -> u32 {
         self.index
     }
@@ -54,7 +54,7 @@ impl Shard {
         self.count
     }
 
-    /// Its folder within `dir`, which must hold neither a run nor shards of another count.
+    /// The shard's folder within `dir`. Fails if `dir` holds a run, or shards of another count.
     pub(crate) fn folder_in(self, dir: &Path) -> Result<PathBuf, Error> {
         if Self::of_folder(dir).is_some() {
             return Err(Error::Unfit(format!("{} is a shard's own folder; name the one that holds it", dir.display())));
@@ -73,7 +73,7 @@ impl Shard {
         }
     }
 
-    /// Its share of `total` prompts. They are neighbours, which is where common prefixes usually are.
+    /// The shard's range of `total` prompts. It is contiguous, since common prefixes are usually among neighbours.
     pub(crate) fn prompts(self, total: u64) -> Range<u64> {
         let chunk = WINDOW_PROMPTS as u64;
         let border = |index: u32| match (u128::from(total) * u128::from(index) / u128::from(self.count)) as u64 {
@@ -83,13 +83,13 @@ impl Shard {
         border(self.index)..border(self.index + 1)
     }
 
-    /// The shards in a folder, whole or partial, going by their names.
+    /// Finds the finished and partial shards in a folder by their names.
     pub(super) fn list(dir: &Path) -> Vec<(Self, PathBuf)> {
         let paths = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
         paths.filter_map(|path| Some((Self::of_folder(&path)?, path))).collect()
     }
 
-    /// The shard that a folder is named for.
+    /// Parses a folder name such as `shard-0-of-8`.
     pub(crate) fn of_folder(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?.strip_prefix("shard-")?;
         name.strip_suffix(".partial").unwrap_or(name).replace("-of-", "/").parse().ok()

@@ -9,15 +9,15 @@ use serde_json::Value as Json;
 use super::manifest::read_versioned;
 use super::{Error, Manifest};
 
-/// `sweep.json`.
+/// The content of `sweep.json`, which lists a sweep's runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SweepSummary {
     /// The version of the layout: [`Manifest::FORMAT`].
     pub format: u32,
-    /// The seed of the points that name none.
+    /// The sampling seed of every point that does not set its own.
     pub seed: u64,
-    /// In order.
+    /// The sweep's points, in the order in which they run.
     pub points: Vec<SweepPoint>,
 }
 
@@ -25,25 +25,24 @@ pub struct SweepSummary {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct SweepPoint {
-    /// Its run folder's name.
+    /// The name of the point's run folder, inside the sweep's folder.
     pub dir: String,
-    /// The swept keys' values.
+    /// The value of each swept key, by the key's dotted path.
     pub values: IndexMap<String, Json>,
-    /// Prompts, failed ones included.
+    /// The number of prompts, including failed ones.
     pub prompts: u64,
-    /// Failed prompts.
+    /// The number of prompts that failed.
     pub failed: u64,
-    /// Generated tokens.
+    /// The number of tokens generated for all prompts together.
     pub generated: u64,
-    /// How long it ran.
+    /// The run's [`Timings::run`](super::Timings::run), which leaves out loading the model.
     pub seconds: f64,
 }
 
 impl SweepSummary {
-    /// Its name in a sweep's folder.
     pub(crate) const FILE: &str = super::file::SWEEP_FILE;
 
-    /// A sweep that has not begun.
+    /// Lists the points of a sweep that has not begun, and names their folders.
     pub(crate) fn new(seed: u64, values: Vec<IndexMap<String, Json>>) -> Self {
         let digits = values.len().saturating_sub(1).to_string().len();
         let point = |(index, values): (usize, IndexMap<String, Json>)| {
@@ -60,7 +59,7 @@ impl SweepSummary {
         Self { format: Manifest::FORMAT, seed, points: values.into_iter().enumerate().map(point).collect() }
     }
 
-    /// A folder's, if it is a sweep's.
+    /// Reads a folder's `sweep.json`. Returns None if there is none, and fails if it is damaged or of another format.
     pub fn read(folder: impl AsRef<Path>) -> Result<Option<Self>, Error> {
         let path = folder.as_ref().join(Self::FILE);
         let Some(summary) = path.exists().then(|| read_versioned::<Self>(&path)).transpose()? else {
@@ -75,7 +74,7 @@ impl SweepSummary {
         }
     }
 
-    /// A header, and a row for each point.
+    /// The cells of `summary.csv`: a header, and a line for each point.
     pub(crate) fn table(&self) -> Vec<Vec<String>> {
         let keys = self.points.iter().take(1).flat_map(|point| point.values.keys().map(String::as_str));
         let header =
@@ -94,7 +93,7 @@ impl SweepSummary {
 }
 
 impl SweepPoint {
-    /// Takes its counts from its run.
+    /// Copies the counts from the manifest of the point's run.
     pub(crate) fn record(&mut self, Manifest { counts, timings, .. }: &Manifest) {
         (self.prompts, self.failed, self.generated) = (counts.prompts, counts.failed, counts.usage.generated);
         self.seconds = timings.run;

@@ -8,7 +8,7 @@ use super::{CaptureInfo, Error, npy};
 use crate::engine::{CapturePlan, Dtype, Fault, Frame, Outcome, Pick, Sink, Tokens};
 use crate::prompt::Prompt;
 
-/// Which files a capture gets.
+/// Which files are saved for a capture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Files {
     /// `NAME.npy`.
@@ -18,7 +18,6 @@ pub struct Files {
 }
 
 impl CaptureInfo {
-    /// The bytes of one frame in its array.
     pub(crate) fn frame_bytes(&self) -> u64 {
         self.shape[1].saturating_mul(self.shape[2]).saturating_mul(self.dtype.size() as u64)
     }
@@ -36,14 +35,14 @@ impl CaptureInfo {
     }
 }
 
-/// Streams a job's output into a folder. When closed, the files hold whole prompts only.
+/// Streams a job's output into a folder. Once it is closed, the files hold only complete prompts.
 pub struct Writer {
     captures: Vec<CaptureFiles>,
     results: AppendFile,
 }
 
 struct CaptureFiles {
-    /// Its shape counts the frames of finished prompts.
+    /// `info.shape[0]` counts only the frames of finished prompts.
     info: CaptureInfo,
     pending_frames: u64,
     array: Option<AppendFile>,
@@ -51,8 +50,8 @@ struct CaptureFiles {
 }
 
 impl Writer {
-    /// Opens the files to go on from the `lengths` that [`settle`](Self::settle) gave, when the captures
-    /// had these shapes. With no lengths, it begins them.
+    /// Creates the files if `lengths` is empty. Otherwise it resumes from the lengths that [`settle`](Self::settle)
+    /// returned, and `captures` must have the shapes that they had then.
     pub fn open<'a>(
         folder: &Path,
         captures: impl IntoIterator<Item = &'a CaptureInfo>,
@@ -77,7 +76,7 @@ impl Writer {
         Ok(Self { captures: captures.into_iter().map(capture).collect::<Result<_, Error>>()?, results })
     }
 
-    /// Makes the files valid and durable, with whole prompts only, and returns their lengths.
+    /// Drops any unfinished prompt, updates the `.npy` headers, syncs the files, and returns their lengths.
     pub fn settle(&mut self) -> Result<Vec<u64>, Error> {
         let mut lengths = vec![self.results.settle(&[])];
         for CaptureFiles { info, array, index, .. } in &mut self.captures {

@@ -5,37 +5,35 @@ use std::ops::Range;
 use super::{Error, MEDIA_MARKER};
 use crate::llama::{MEDIA_TOKEN, Special, Token};
 
-/// A prompt before truncation.
 #[derive(Default)]
 pub(super) struct Body {
     pub text: String,
     /// The tokens that spell the text, with one [`MEDIA_TOKEN`] for each marker.
     pub tokens: Vec<Token>,
-    /// The tokenizer's additions.
+    /// The tokens that the tokenizer adds before and after the text, such as BOS.
     pub before: Vec<Token>,
     pub after: Vec<Token>,
     pub turns: Vec<Turn>,
 }
 
-/// Where a message's content is in a prompt's text.
+/// The place of one chat message in a prompt's text.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Turn {
-    /// Its role.
+    /// The message's role, such as `user`.
     pub role: String,
-    /// Its bytes, without the template's headers. `None` if the template moves it beyond tracing.
+    /// The byte range of the content, without the template's headers. `None` if it cannot be located.
     pub content: Option<Range<usize>>,
 }
 
-/// How one prompt's text is to be tokenised.
 #[derive(Clone, Copy)]
 pub(super) struct TokenizeOptions {
     pub special: Special,
     pub turns: bool,
-    /// The row brings messages, and not a text that is made into one.
+    /// Whether the record has messages, as opposed to a text that is wrapped in one.
     pub is_stored_chat: bool,
-    /// The number of its media items.
+    /// The number of images and sounds in the prompt.
     pub media: usize,
-    /// Unless it will be truncated, the most tokens, and the most bytes that so many could spell.
+    /// The context length in tokens, and the most bytes that they could spell. `None` if prompts are truncated.
     pub limit: Option<(usize, usize)>,
 }
 

@@ -1,4 +1,4 @@
-//! What minijinja's fuel does not bound: values that contain themselves or double with each step, and padding.
+//! Limits what minijinja's fuel does not: values that contain themselves or double with each step, and padding.
 
 use std::sync::LazyLock;
 
@@ -25,10 +25,10 @@ pub fn install(environment: &mut Environment) {
     });
 }
 
-/// The source, with the value of each `set` passed through `bounded`.
+/// Rewrites a template so that the value of each `set` passes through the filter `bounded`.
 pub fn guarded(source: &str) -> String {
     let (mut result, mut copied, mut is_open) = (String::new(), 0, false);
-    // How many tokens into its block we are, and whether that is a `set` before its `=`.
+    // `index` counts tokens from the start of the block. `is_set` holds in a `set` block until its `=`.
     let (mut index, mut is_set, mut is_attribute) = (0, false, false);
     for (token, span) in tokenize(source, false, SyntaxConfig::default()).map_while(Result::ok) {
         index = if matches!(token, Token::BlockStart) { 0 } else { index + 1 };
@@ -58,8 +58,8 @@ pub fn guarded(source: &str) -> String {
     result + &source[copied..]
 }
 
-/// Counts a value's items, those that it shares as often as they occur. Only a namespace can be changed once it is
-/// made, so keeping namespaces out of each other rules out cycles.
+/// Fails if a value is too deep or has too many items, counting a shared item each time it occurs. Only a namespace is
+/// mutable, so keeping namespaces out of each other rules out cycles.
 fn measure(value: &Value, is_attribute: bool, depth: usize, items: &mut usize) -> Result<(), Error> {
     *items += 1;
     if depth > MAX_DEPTH || *items > MAX_ITEMS {

@@ -1,4 +1,4 @@
-//! Follows a recipe: from a row to text, and from text to tokens that fit the context.
+//! Turns a record into text by a recipe, and the text into tokens that fit the context.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::llama::{MEDIA_TOKEN, Model, Part, Special, Token};
 
-/// Without a template, the first of these that a row has is its prompt.
+/// Without a template, the first of these that a record has is its prompt.
 pub const DEFAULT_COLUMNS: [&str; 6] = ["text", "prompt", "messages", "token_ids", "conversations", "conversation"];
 const MESSAGE_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
 
@@ -25,7 +25,7 @@ pub struct Builder {
     model: Model,
     context: usize,
     with_turns: bool,
-    /// The model's own chat, compiled when a row first needs it.
+    /// The model's own chat, compiled when a record first needs it.
     own_chat: Option<Chat>,
     loader: MediaLoader,
 }
@@ -40,7 +40,7 @@ impl Recipe {
 }
 
 impl Builder {
-    /// Makes a row's prompt. That includes encoding its media.
+    /// Makes a record's prompt, and encodes its media.
     pub(crate) fn build(&mut self, record: &Record) -> Result<Prompt, Error> {
         if let Some(id) =
             self.recipe.id.as_ref().filter(|id| self.recipe.window.is_none() && column(&record.columns, id).is_none())
@@ -82,13 +82,13 @@ impl Builder {
         Ok(Prompt { record: record.clone(), text, pieces, tokens, offsets, turns, media })
     }
 
-    /// A row's tokens, however many, with nothing added.
+    /// A record's tokens, without truncation and without added tokens such as BOS.
     pub(super) fn tokens(&mut self, columns: &Columns) -> Result<Vec<Token>, Error> {
         Ok(self.body(columns)?.tokens)
     }
 
-    /// Puts each item's tokens and rows in its marker's place. Also returns, for each token, the index
-    /// that it came from and whether it is text.
+    /// Replaces each media marker by its item's tokens and rows. Also returns, for each resulting token, its index in
+    /// `tokens` and whether it is text.
     fn expand(&self, tokens: &[Token]) -> (Vec<Token>, Vec<(usize, bool)>) {
         let (mut items, mut expanded, mut sources) = (self.loader.opened.iter(), Vec::new(), Vec::new());
         for (index, &token) in tokens.iter().enumerate() {
@@ -116,7 +116,7 @@ impl Builder {
         let text = match &self.recipe.template {
             Some(template) => template.render(columns)?,
             None => match default_column(columns) {
-                // A row that has nothing but its media needs no text.
+                // A record that has nothing but its media needs no text.
                 Err(_) if !items.is_empty() && columns.len() <= items.len() => String::new(),
                 Err(error) => return Err(error),
                 Ok(("token_ids", _)) if matches!(self.recipe.chat, ChatUse::Always(_)) => {
@@ -187,7 +187,7 @@ impl Builder {
         }
     }
 
-    /// The part of the body to keep. As in Transformers, BOS and its kin are never cut.
+    /// The range of the body's tokens to keep. As in Transformers, added tokens such as BOS are never cut.
     fn fit(&self, body: usize, added: usize) -> Result<Range<usize>, Error> {
         let context = self.context;
         match (self.recipe.truncate, context.saturating_sub(added)) {
@@ -220,7 +220,7 @@ fn holds_messages(value: &Json) -> bool {
     is_conversation(value) || value.as_str().is_some_and(looks_like_messages)
 }
 
-/// Warns if a row's messages are passed over for its column `name`, or if that column's `text` spells some.
+/// Warns if the column `name` is used although another has messages, or if its `text` looks like messages.
 fn warn_of_messages(name: &str, text: &str, columns: &Columns) {
     if looks_like_messages(text) {
         warn_of_messages_as_text(name);

@@ -1,4 +1,4 @@
-//! Finding a column by the name that someone remembers for it.
+//! Looks up a record's columns, tolerating small differences in their names.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -12,7 +12,7 @@ use serde_json::Value as Json;
 use super::error::warn_once;
 use super::printed::{Printed, watched};
 
-/// A row's values by column name, in the order written.
+/// A record's values by column name, in the order written.
 pub type Columns = serde_json::Map<String, Json>;
 
 /// Whether two names differ only in case, in spaces around them, and in spaces or hyphens for underscores.
@@ -38,7 +38,7 @@ pub(crate) fn cell_text(value: &Json) -> Cow<'_, str> {
     }
 }
 
-/// The choice that `found` is most likely a slip for.
+/// The choice that `found` is most likely a typo of, if any is close.
 pub(crate) fn near_miss<'a>(found: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let distance = |choice: &str| strsim::damerau_levenshtein(&found.to_lowercase(), &choice.to_lowercase());
     let is_close =
@@ -46,7 +46,7 @@ pub(crate) fn near_miss<'a>(found: &str, choices: impl IntoIterator<Item = &'a s
     choices.into_iter().filter(is_close).min_by_key(|choice| distance(choice))
 }
 
-/// Says that a row has none of some columns, and what it has instead.
+/// The message for a record that has none of the `wanted` columns. It lists those that it has.
 pub(crate) fn missing_column(wanted: &[&str], columns: &Columns) -> String {
     let quoted = |name: &str| format!("`{}`", &name[..name.floor_char_boundary(80)]);
     let names = Vec::from_iter(columns.keys().take(50).map(|name| quoted(name)));
@@ -75,20 +75,19 @@ pub(super) fn looks_like_messages(text: &str) -> bool {
     START.is_match(text)
 }
 
-/// For a column that is used as text, though it reads like a list of messages.
 pub(super) fn warn_of_messages_as_text(name: &str) {
     warn_once(&format!(
         "the column `{name}` reads like a list of messages, and is used as text. For a chat, set `prompts.messages: {name}`"
     ));
 }
 
-/// A row as a template sees it. A null is a value that is missing, not the word "None".
+/// A record as a template sees it. A null is a value that is missing, not the word "None".
 #[derive(Debug, Clone)]
 pub(super) struct TemplateVars {
     pub columns: Arc<Columns>,
-    /// It is the template's variables, of which `row` is one.
+    /// Whether this is the template's top-level scope, which also has the variable `row`.
     pub is_root: bool,
-    /// The names that were asked for in vain.
+    /// The names that the template looked up and did not find.
     pub missed: Arc<Mutex<HashSet<String>>>,
     pub printed: Printed,
 }

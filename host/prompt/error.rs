@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::llama;
 
-/// Why a row gives no prompt.
+/// Why a record gives no prompt.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)] // Each message says what its variant and fields are.
@@ -28,7 +28,7 @@ pub enum Error {
     Llama(#[from] llama::Error),
 }
 
-/// Logs a warning about the input once, however many rows it applies to.
+/// Logs a warning about the input once, however many records it applies to.
 pub(super) fn warn_once(message: &str) {
     const REMEMBERED: usize = 1000;
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());

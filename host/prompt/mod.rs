@@ -1,4 +1,4 @@
-//! From a row of input to tokens that know their place in the text.
+//! Turns input records into tokenised prompts, with each token's place in the text.
 
 mod body;
 mod bounds;
@@ -34,24 +34,24 @@ pub(crate) use window::Prompts;
 
 use crate::llama::Token;
 
-/// One row of input.
+/// One entry of the input, such as a line of a CSV file.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Record {
-    /// Its 0-based number in the input.
+    /// The record's 0-based number in the input.
     pub number: u64,
-    /// Its values.
+    /// The record's values by column name.
     pub columns: Columns,
     /// Where it was written, for messages: `prompts.csv, line 3`.
     pub origin: String,
 }
 
 impl Record {
-    /// A row whose only column is `text`.
+    /// A record whose only column is `text`.
     pub fn from_text(number: u64, text: impl Into<String>) -> Self {
         Self::with_column(number, "text", text.into().into())
     }
 
-    /// A row with one column.
+    /// A record with one column.
     pub fn with_column(number: u64, name: &str, value: serde_json::Value) -> Self {
         Self { number, columns: Columns::from_iter([(name.to_owned(), value)]), origin: String::new() }
     }
@@ -60,7 +60,7 @@ impl Record {
 /// A tokenised prompt.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Prompt {
-    /// The row that it was made from.
+    /// The record that it was made from.
     pub record: Record,
     /// The text that was tokenised, before any truncation.
     pub text: String,
@@ -68,12 +68,12 @@ pub struct Prompt {
     pub tokens: Vec<Token>,
     /// Each token's text. A character that spans tokens belongs to the last of them.
     pub pieces: Vec<String>,
-    /// Each token's bytes in `text`, empty for one that the tokenizer added. `None` if the
-    /// tokenizer changes text in a way that cannot be traced.
+    /// Each token's byte range in `text`, empty for one that the tokenizer added. `None` if the tokenizer changes text
+    /// in a way that cannot be traced.
     pub offsets: Option<Vec<Range<usize>>>,
-    /// A chat's messages, if the recipe was asked to find them.
+    /// Where each chat message is in `text`. Empty unless the job needs them, since finding them is slow.
     pub turns: Vec<Turn>,
-    /// Its media, in order.
+    /// The prompt's encoded images and sounds, in order.
     pub media: Vec<Placed>,
 }
 

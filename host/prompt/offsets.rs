@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Each piece's bytes in `text`, or `None` if the pieces do not spell it.
+/// Each piece's byte range in `text`. Returns None if the pieces do not spell the text.
 ///
 /// Byte-level tokenizers spell the text exactly, less any byte that they have no token for.
 /// SentencePiece adds a space before a text, WordPiece also lowers case, and special tokens may

@@ -1,4 +1,4 @@
-//! Notices when a template prints a column's list or mapping whole, which is nearly always a mistake.
+//! Detects when a template prints a column's whole list or mapping, which is nearly always a mistake.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 
-/// The first such column, and the value that was printed.
+/// The name and value of the first column that was printed whole.
 pub type Printed = Arc<OnceLock<(Arc<str>, Value)>>;
 
 /// A list or a mapping that behaves as `value` does, and records it if it is turned into text.

@@ -1,4 +1,4 @@
-//! How each row becomes a prompt.
+//! The settings that turn records into prompts.
 
 use serde_json::Value as Json;
 
@@ -16,51 +16,51 @@ pub enum Truncate {
     Right,
 }
 
-/// Which rows become chats.
+/// Which records are rendered with a chat template.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant)] // A box would change the API, and a plan has only one.
 pub enum ChatUse {
-    /// Those that have `messages`, by the model's own template.
+    /// Only records that have messages, with the model's own template.
     #[default]
     ForMessages,
-    /// All: a text is the user's message.
+    /// All records. A text becomes the user's message.
     Always(Chat),
-    /// None.
+    /// No record. One that has messages is an error.
     Never,
 }
 
-/// How rows are cut into prompts.
+/// How the records' tokens are cut into prompts of equal length.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Window {
-    /// The tokens of each, `bos` included. There must be room for one more.
+    /// The number of tokens in each window, including `bos`. It must leave room for at least one other token.
     pub size: usize,
-    /// Whether one may span rows.
+    /// Whether a window may span records. If not, the tokens left over at the end of each record are dropped.
     pub pack: bool,
-    /// Begins each.
+    /// A token to put at the start of each window.
     pub bos: Option<Token>,
 }
 
-/// How each row becomes a prompt.
+/// How each record becomes a prompt.
 #[derive(Debug, Clone)]
 pub struct Recipe {
-    /// Makes the text. Without one, the prompt is the row's `text`, `prompt`, `messages`, `token_ids`,
-    /// `conversations` or `conversation`.
+    /// Renders the prompt's text. Without it, the prompt is the first column that the record has of `text`, `prompt`,
+    /// `messages`, `token_ids`, `conversations` and `conversation`.
     pub template: Option<Template>,
-    /// The column that holds each row's messages, in place of those and of `template`.
+    /// The column that holds each record's messages. It overrides `template` and the default columns.
     pub messages: Option<String>,
-    /// Which rows become chats.
+    /// Which records are rendered with a chat template. Default: those that have messages.
     pub chat: ChatUse,
-    /// The column that names a row. Without one, the column `id` does if there is one.
+    /// The column that holds a record's id. Default: `id`, if there is such a column.
     pub id: Option<String>,
-    /// What to do about special tokens in text. Token ids are taken as they are, and in a chat's
-    /// messages control tokens are never parsed.
+    /// Whether to add and to parse special tokens. Default: both. Token ids are taken as they are, and control tokens
+    /// in a chat's messages are never parsed.
     pub special: Special,
-    /// Without it, a prompt that is too long is an error.
+    /// Which end to drop from a prompt that is too long. By default such a prompt is an error.
     pub truncate: Option<Truncate>,
-    /// Images and sounds.
+    /// The prompts' images and sounds. Default: none.
     pub media: Media,
-    /// Cuts rows into windows.
+    /// Cuts the records' tokens into prompts of equal length. By default each record is one prompt.
     pub window: Option<Window>,
 }
 
@@ -80,7 +80,7 @@ impl Default for Recipe {
 }
 
 impl Recipe {
-    /// The value that names a row; null if there is none.
+    /// A record's id, or null if it has none.
     pub(crate) fn id(&self, columns: &Columns) -> Json {
         column(columns, self.id.as_deref().unwrap_or("id")).cloned().unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! Jinja templates over a row's columns.
+//! Jinja templates over a record's columns.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock, PoisonError};
@@ -22,18 +22,18 @@ const MAX_SOURCE: usize = 256 << 10;
 const STACK: usize = 512 << 20;
 const NAME: &str = "template";
 
-/// A template whose variables are a row's columns. `row` is the whole row, for names such as
+/// A Jinja template whose variables are a record's columns. The variable `row` is the whole record, for names such as
 /// `row["first name"]`. A missing column is an error, and nothing is escaped or trimmed.
 #[derive(Debug, Clone)]
 pub struct Template {
     environment: Arc<Environment<'static>>,
     variables: Arc<[String]>,
-    /// Those that it never asks the presence of.
+    /// The variables that the template uses without `default` or a test that they are defined.
     required: Arc<[String]>,
 }
 
 impl Template {
-    /// Compiles a template.
+    /// Compiles a template. Fails on a syntax error, or if the source is over 256 KiB.
     pub fn new(source: &str) -> Result<Self, Error> {
         let mut environment = environment();
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -57,7 +57,7 @@ impl Template {
         Ok(Self { environment: Arc::new(environment), required, variables: variables.into_iter().collect() })
     }
 
-    /// Renders it for a row.
+    /// Renders the template for a record. Fails if a column that it needs is missing or null.
     pub fn render(&self, columns: &Columns) -> Result<String, Error> {
         let printed = Printed::default();
         let row = TemplateVars {
@@ -79,7 +79,7 @@ impl Template {
         }
     }
 
-    /// The names of the columns that it uses, sorted.
+    /// The names of the columns that the template uses, sorted.
     pub(crate) fn columns(&self) -> &[String] {
         &self.variables
     }
@@ -99,7 +99,7 @@ fn check_printed(name: &str, printed: &Value) -> Result<(), Error> {
     Ok(())
 }
 
-/// What all our templates have in common: Python's methods, no escaping, and bounded work.
+/// The environment that all templates share: Python's methods, no escaping, and bounded work.
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     super::bounds::install(&mut environment);

@@ -27,7 +27,7 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, minijinja::Erro
     Ok(PythonFormatter { comma, colon, indent, is_ascii, depth: 0, is_empty: true }.write(&json))
 }
 
-/// What `tojson` gives with no options.
+/// Serialises as `tojson` does with no options.
 pub fn dumps(json: &Json) -> String {
     PythonFormatter { comma: ", ".into(), colon: ": ".into(), indent: None, is_ascii: false, depth: 0, is_empty: true }
         .write(json)

@@ -1,4 +1,4 @@
-//! Bytes that arrive a token at a time, as whole characters.
+//! Decodes UTF-8 that arrives one token at a time.
 
 /// Holds back the start of a character until its end arrives.
 #[derive(Debug, Clone, Default)]
@@ -18,7 +18,6 @@ impl Utf8Stream {
         text
     }
 
-    /// Whether the start of a character is being held back.
     pub fn is_mid_character(&self) -> bool {
         !self.pending.is_empty()
     }

@@ -1,26 +1,26 @@
-//! Several prompts from one row, such as the two sides of a contrastive pair.
+//! Several prompts from one record, such as the two sides of a contrastive pair.
 
 use indexmap::IndexMap;
 
 use super::{Error, Record, Template};
 
-/// For each variant by name, the columns that it adds to a row.
+/// For each variant by name, the columns that it adds to a record.
 #[derive(Debug, Clone, Default)]
 pub struct Variants(pub IndexMap<String, IndexMap<String, Template>>);
 
 impl Variants {
     /// The column that holds a prompt's variant.
     pub const NAME: &str = "variant";
-    /// The column that holds the number of the row that a prompt came from.
+    /// The column that holds the number of the record that a prompt came from.
     pub const ROW: &str = "source_row";
 
-    /// The columns that some variant adds.
+    /// The names of the columns that any variant adds.
     pub fn columns(&self) -> impl Iterator<Item = &str> {
         let added = self.0.values().flat_map(IndexMap::keys).map(String::as_str);
         added.chain([Self::NAME, Self::ROW].into_iter().filter(|_| !self.0.is_empty()))
     }
 
-    /// A row for each variant, numbered on from those of the rows before it. Without variants, the row itself.
+    /// Returns a record for each variant, numbered consecutively across the input. Without variants, the record itself.
     pub fn expand(&self, record: Record) -> Vec<Result<Record, Error>> {
         if self.0.is_empty() {
             return vec![Ok(record)];

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use super::{Builder, Columns, Error, Recipe, Record, Window};
 use crate::llama::{Model, Token};
 
-/// A recipe's prompts, as rows for its [`Builder`]: the rows of input, or their windows.
+/// An iterator over the records for a [`Builder`]: those of the input, or one for each window.
 pub struct Prompts<I> {
     records: I,
     windower: Option<Windower>,
@@ -17,7 +17,7 @@ struct Windower {
     window: Window,
     recipe: Recipe,
     builder: Builder,
-    /// Rows with tokens that are in no window yet.
+    /// Records with tokens that are in no window yet.
     pending: VecDeque<PendingRecord>,
     length: usize,
     made: u64,
@@ -33,10 +33,10 @@ struct PendingRecord {
 }
 
 impl Recipe {
-    /// The rows themselves, or with [`window`](Self::window) a row for each window. That has the columns
+    /// Passes the records on, or with [`window`](Self::window) gives one for each window. That has the columns
     /// `token_ids`, `source_rows`, `source_offset` into the first of those, and `source_ids` if they have ids.
     ///
-    /// An empty row gives no tokens. One that cannot be made into tokens is an error.
+    /// An empty record gives no tokens. One that cannot be made into tokens is an error.
     pub(crate) fn prompts<I>(&self, model: &Model, records: I) -> Prompts<I> {
         let windower = |window| {
             let builder = Self { window: None, ..self.clone() }.builder(model, usize::MAX, false);
@@ -47,7 +47,7 @@ impl Recipe {
 }
 
 impl<I> Prompts<I> {
-    /// With windows, the tokens so far that were left over.
+    /// The number of tokens so far that were left out of every window. `None` without windows.
     pub(crate) fn dropped(&self) -> Option<u64> {
         self.windower.as_ref().map(|windower| windower.dropped)
     }

@@ -59,12 +59,11 @@ fn the_reader_gives_a_released_run_as_numpy_does() {
 
 #[test]
 fn the_reader_widens_f16_and_refuses_arrays_that_are_absent_or_damaged() {
-    let run = Work::with_tiny_model().run(PIPELINE, &["output.dtype=f16", "capture.y={layers: 1, save: false}"]);
+    let run = Work::with_tiny_model().run(PIPELINE, &["output.dtype=f16", "capture.y.layers=1"]);
     let (reader, path) = (Reader::of_results(&run.dir).unwrap(), run.dir.join("x.npy"));
     let refusal = |name| reader.array(name).unwrap_err().to_string();
     assert_eq!(reader.array("x").unwrap(), read_f16(&path));
-    assert_mentions(&refusal("y"), &["saved no capture `y`; it has `x`"]);
-    assert_mentions(&refusal("z"), &["saved no capture `z`; it has `x`"]);
+    assert_mentions(&refusal("z"), &["saved no capture `z`; it has `x`, `y`"]);
 
     let bytes = run.bytes("x.npy");
     fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
@@ -76,8 +75,11 @@ fn the_reader_widens_f16_and_refuses_arrays_that_are_absent_or_damaged() {
 
     let mut manifest = run.manifest();
     manifest["captures"]["x"]["file"] = "../x.npy".into();
+    manifest["captures"]["y"]["file"] = json!(null);
     fs::write(run.dir.join("manifest.json"), manifest.to_string()).unwrap();
-    assert_mentions(&Reader::of_results(&run.dir).unwrap().array("x").unwrap_err().to_string(), &["outside it"]);
+    let edited = Reader::of_results(&run.dir).unwrap();
+    assert_mentions(&edited.array("x").unwrap_err().to_string(), &["outside it"]);
+    assert_mentions(&edited.array("y").unwrap_err().to_string(), &["saved no capture `y`"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The first prompts' answers, in each of some runs.
+//! The report's table that compares the first prompts' answers across runs.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use crate::output::{Error, Reader};
 const MAX_PROMPTS: usize = 30;
 const MAX_RUNS: usize = 48;
 
-/// `scores` has a probe's score for each prompt of each run, or is empty. Null if nothing was generated.
+/// Returns null if nothing was generated. `scores` is empty, or has a probe's score for each prompt of each run.
 pub fn side_by_side(runs: &[PathBuf], scores: &[Vec<Option<f32>>]) -> Result<Json, Error> {
     let (mut columns, mut has_answers, mut total) = (Vec::new(), false, 0);
     for (index, run) in runs.iter().enumerate().take(MAX_RUNS) {

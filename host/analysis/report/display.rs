@@ -3,7 +3,7 @@
 /// The most characters of a prompt or an answer that are shown.
 const MAX_TEXT: usize = 1500;
 
-/// A long text's two ends.
+/// Cuts the middle out of a long text.
 pub fn shortened(text: &str) -> String {
     match text.len().saturating_sub(MAX_TEXT) {
         0 => text.to_owned(),
@@ -15,7 +15,7 @@ pub fn shortened(text: &str) -> String {
     }
 }
 
-/// To four digits, which keeps the page small.
+/// Rounds to four significant digits.
 pub fn rounded(value: f32) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(0.0)
 }

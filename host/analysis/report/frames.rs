@@ -1,4 +1,4 @@
-//! What a report shows of one capture, from a sample of its frames.
+//! The report's section for one capture, computed from a sample of its frames.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,10 +21,9 @@ const MAX_VALUES: usize = 128 << 20;
 const SHADED_PROMPTS: usize = 12;
 const SHADED_TOKENS: usize = 300;
 
-/// A frame of the sample.
 struct SampledFrame {
     frame: Frame,
-    /// Its prompt, or the text up to its token.
+    /// The prompt's text, or if the prompt has several frames, the text that leads up to this one's token.
     text: String,
     label: String,
     group: String,
@@ -39,7 +38,7 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
     let scorer = probe.zip(targets.and_then(|targets| Some(targets.first()?.row)));
     let room = (MAX_VALUES / info.rows.len().saturating_mul(width)).clamp(1, MAX_FRAMES);
 
-    // Keeping the frames with the lowest draws gives a uniform sample in one pass.
+    // Keeping the frames with the lowest random keys gives a uniform sample in one pass.
     let (mut sample, mut spellings, mut shaded, mut count) = (BTreeMap::new(), BTreeMap::new(), Vec::new(), 0);
     for read in reader {
         let (outcome, frames) = read?;
@@ -50,7 +49,7 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
         if shaded.len() < SHADED_PROMPTS
             && frames.iter().filter(|frame| frame.origin.position.is_some()).count() > usize::from(scorer.is_none())
         {
-            shaded.push(token_heatmap(outcome.prompt, &pieces, &frames, width, scorer));
+            shaded.push(heatmap(outcome.prompt, &pieces, &frames, width, scorer));
         }
         let cell = |name: Option<&String>| {
             lookup.as_ref().zip(name).map(|(lookup, name)| lookup.text(&outcome, name)).transpose()
@@ -109,14 +108,8 @@ fn pieces(outcome: &Outcome) -> Vec<&str> {
     pieces
 }
 
-/// A prompt's tokens from a little before its first frame, with the norms and the score of those that have one.
-fn token_heatmap(
-    prompt: u64,
-    pieces: &[&str],
-    frames: &[Frame],
-    width: usize,
-    scorer: Option<(&Probe, usize)>,
-) -> Json {
+/// A prompt's tokens, from shortly before its first frame. Those that have a frame get their norms and probe score.
+fn heatmap(prompt: u64, pieces: &[&str], frames: &[Frame], width: usize, scorer: Option<(&Probe, usize)>) -> Json {
     let by_position = BTreeMap::from_iter(frames.iter().filter_map(|frame| Some((frame.origin.position?, frame))));
     let start = by_position.keys().next().map_or(0, |first| first.saturating_sub(SHADED_TOKENS / 5));
     let token = |(position, text): (usize, &&str)| {
@@ -130,7 +123,7 @@ fn token_heatmap(
     json!({"prompt": prompt, "cut": [start > 0, start.saturating_add(tokens.len()) < pieces.len()], "tokens": tokens})
 }
 
-/// A row's norms and principal components. There is at least one frame.
+/// One row's norm percentiles and first two principal components. `frames` must not be empty.
 fn describe(row: &Label, frames: ArrayView2<f32>) -> Json {
     let mut norms = Vec::from_iter(frames.rows().into_iter().map(|frame| frame.dot(&frame).sqrt()));
     norms.sort_by(f32::total_cmp);
@@ -145,7 +138,7 @@ fn describe(row: &Label, frames: ArrayView2<f32>) -> Json {
     })
 }
 
-/// What `tapline probe` would say of the sample.
+/// Cross-validates a probe for each row on the sample, as `tapline probe` does on all frames.
 fn layer_scores(
     dots: &[SampledFrame],
     labelling: &Labelling,

@@ -16,12 +16,11 @@ use crate::output::{Error, Manifest, NewFile, SweepSummary};
 const PAGE: &str = include_str!("page.html");
 const SCRIPT: &str = include_str!("page.js");
 
-/// What a report shows beyond the defaults.
 #[derive(Debug, Clone, Default)]
 pub struct ReportOptions {
-    /// Only this capture.
+    /// The only capture to show. Default: all that were saved.
     pub capture: Option<String>,
-    /// The column that colours the scatter. With two classes, it is probed too.
+    /// The column that colours the scatter plot. If it has two classes, probes are trained on it too.
     pub labelling: Option<Labelling>,
     /// A saved probe, whose score shades the text.
     pub probe: Option<PathBuf>,
@@ -71,7 +70,7 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<Vec<
         "name": name, "manifest": Manifest { pipeline, ..manifest }, "captures": sections,
         "sweep": sweep.map(|sweep| sweep_table(&sweep, &scores)), "answers": answers::side_by_side(&runs, &scores)?,
     });
-    // With no `<`, nothing in it can end its element.
+    // Escaping `<` keeps the data from closing its script element.
     let data = data.to_string().replace('<', "\\u003c");
     file.with(|out| {
         write!(
@@ -82,7 +81,7 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<Vec<
     file.finish().map(|()| mismatches.into_iter().collect())
 }
 
-/// With a column for the mean of each finished run's scores, if a probe has given any.
+/// The sweep's table, with a column for each finished run's mean probe score if there are scores.
 fn sweep_table(sweep: &SweepSummary, scores: &[Vec<Option<f32>>]) -> Vec<Vec<String>> {
     let (mut table, mut finished) = (sweep.table(), scores.iter());
     let mut mean = |has_run: bool| {

@@ -20,7 +20,8 @@ pub struct Split {
 }
 
 impl Projector {
-    /// Loads a projector's GGUF, often named `mmproj`, for `model`.
+    /// Loads a projector's GGUF, often named `mmproj`. Fails if it does not fit `model`, or cannot keep the bounds of
+    /// `options`.
     pub fn load(path: impl AsRef<Path>, model: &Model, options: &ProjectorOptions) -> Result<Self, Error> {
         let failed = |cause: String| Error::Projector { path: path.as_ref().to_owned(), cause };
         std::fs::File::open(&path).map_err(|error| failed(error.to_string()))?;
@@ -34,22 +35,23 @@ impl Projector {
         Ok(projector)
     }
 
-    /// Whether it takes images.
+    /// Whether the projector can encode images.
     pub fn supports_vision(&self) -> bool {
         self.0.supports_vision()
     }
 
-    /// Whether it takes sound.
+    /// Whether the projector can encode audio.
     pub fn supports_audio(&self) -> bool {
         self.sample_rate().is_some()
     }
 
-    /// The samples in a second of the sound that it takes.
+    /// The sample rate in Hz that audio must have. Returns None if the projector takes no audio.
     pub fn sample_rate(&self) -> Option<u32> {
         self.0.sample_rate()
     }
 
-    /// Scales and cuts an image or a sound. That is quick beside encoding it.
+    /// Resizes and tiles an image, or cuts up a sound, which is quick compared with encoding. Fails if the projector
+    /// does not take this kind of media, or if the signal is empty or malformed.
     pub fn split(&self, signal: &Signal) -> Result<Split, Error> {
         let refuse = |why: &str| Err(Error::Media(why.into()));
         match *signal {
@@ -71,7 +73,7 @@ impl Projector {
         }
     }
 
-    /// A projector of a fixed resolution ignores the bounds.
+    /// Fails if the projector ignores the bounds on image tokens, as one with a fixed resolution does.
     fn check_bounds(&self, options: &ProjectorOptions) -> Result<(), String> {
         let (least, most) = (options.min_image_tokens.map(usize::from), options.max_image_tokens.map(usize::from));
         if least.or(most).is_none() {
@@ -91,12 +93,12 @@ impl Projector {
 }
 
 impl Split {
-    /// What it consists of, in order.
+    /// The tokens and blocks of embeddings that it gives in a prompt, in order.
     pub fn parts(&self) -> Vec<Part> {
         self.chunks.parts(&self.projector.0)
     }
 
-    /// Computes each [`Part::Rows`], in order.
+    /// Runs the projector, and returns the embeddings of each [`Part::Rows`] in order.
     pub fn encode(&self) -> Result<Vec<Arc<Encoded>>, Error> {
         self.chunks.encode(&self.projector.0).map_err(|cause| Error::Media(format!("the projector failed: {cause}")))
     }

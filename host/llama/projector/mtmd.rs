@@ -1,4 +1,4 @@
-//! libmtmd. We hand it decoded pixels and samples, since its own decoders may start ffmpeg.
+//! Wraps llama.cpp's libmtmd. We pass it decoded pixels and samples, since its own decoders may start ffmpeg.
 
 use std::path::Path;
 use std::ptr::NonNull;
@@ -12,9 +12,9 @@ use crate::llama::{
 
 pub struct RawProjector {
     context: NonNull<sys::mtmd_context>,
-    /// Encoding has one output buffer.
+    /// Held while encoding, since the context has only one output buffer.
     encoding: Mutex<()>,
-    /// The context refers to its vocabulary.
+    /// Kept alive because the context refers to its vocabulary.
     model: Model,
 }
 
@@ -79,7 +79,7 @@ impl RawProjector {
 
 impl Drop for RawProjector {
     fn drop(&mut self) {
-        // SAFETY: the context is ours.
+        // SAFETY: we own the context.
         unsafe { sys::mtmd_free(self.context.as_ptr()) }
     }
 }
@@ -147,7 +147,7 @@ impl Chunks {
 
 impl Drop for Chunks {
     fn drop(&mut self) {
-        // SAFETY: the chunks are ours.
+        // SAFETY: we own the chunks.
         unsafe { sys::mtmd_input_chunks_free(self.0.as_ptr()) }
     }
 }

@@ -15,7 +15,7 @@ const MAX_RULES: usize = 5000;
 /// llama.cpp takes a higher bound on a repetition for none at all.
 const MAX_REPEATS: u64 = 2000;
 
-/// Its converter recurses along references, and along each key's characters.
+/// llama.cpp's schema converter recurses along references, and along each key's characters.
 const MAX_SCHEMA: usize = 256 << 10;
 const MAX_REFERENCES: usize = 1000;
 const MAX_KEY: usize = 1 << 10;
@@ -23,7 +23,7 @@ const MAX_KEY: usize = 1 << 10;
 /// A GBNF grammar. With triggers it is lazy: it applies only once one of them has appeared.
 #[derive(Debug, Clone)]
 pub struct Grammar {
-    /// The rules.
+    /// The rules, in llama.cpp's GBNF syntax.
     pub gbnf: String,
     /// The rule to start from.
     pub root: String,
@@ -40,7 +40,8 @@ impl Grammar {
         Self { gbnf: gbnf.into(), root: "root".into(), trigger_patterns: Vec::new(), trigger_tokens: Vec::new() }
     }
 
-    /// The grammar of the JSON texts that fit a schema, by llama.cpp's converter.
+    /// Converts a JSON schema with llama.cpp's converter. Fails if the schema is too large, or has a pattern or range
+    /// that the converter would silently ignore.
     pub fn from_json_schema(schema: &Json) -> Result<Self, Error> {
         let keys = || parts(schema).into_iter().filter_map(Json::as_object).flat_map(|part| part.keys());
         if schema.to_string().len() > MAX_SCHEMA
@@ -157,14 +158,14 @@ fn check_shape(gbnf: &str) -> Result<(), String> {
 pub(super) struct GrammarState {
     grammar: Arc<Grammar>,
     sampler: RawSampler,
-    /// What was generated, until a trigger.
+    /// What a lazy grammar has seen so far. `None` once the grammar applies.
     waiting: Option<BeforeTrigger>,
 }
 
 #[derive(Default)]
 struct BeforeTrigger {
     text: Vec<u8>,
-    /// Each with the offset at which it starts.
+    /// Each token with its byte offset in `text`.
     tokens: Vec<(Token, usize)>,
 }
 

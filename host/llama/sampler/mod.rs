@@ -28,7 +28,7 @@ struct CompiledChain {
 }
 
 impl Chain {
-    /// Checks the stages and compiles their grammars.
+    /// Compiles the stages. Fails on a value out of range, a bad grammar, or a stage after one that picks the token.
     pub fn new(model: &Model, stages: &[Stage]) -> Result<Self, Error> {
         let mut prepared = CompiledChain { stages: Vec::new(), grammars: Vec::new(), model: model.clone() };
         for (index, stage) in stages.iter().enumerate() {
@@ -65,13 +65,13 @@ impl Chain {
         stages().any(Stage::is_random) || !stages().any(Stage::picks)
     }
 
-    /// Always the likeliest token.
+    /// A chain that always picks the likeliest token.
     pub fn greedy(model: &Model) -> Result<Self, Error> {
         Self::new(model, &[Stage::Greedy])
     }
 
-    /// A sampler whose random stream depends on `seed` and `stream` alone. Penalties count the
-    /// prompt's tokens, and grammars do not see them.
+    /// Starts a sampler whose random numbers depend only on `seed` and `stream`. Penalties count the prompt's tokens,
+    /// and grammars do not see them.
     pub(crate) fn start(&self, seed: u64, stream: u64, prompt: &[Token]) -> Result<Sampler, Error> {
         let CompiledChain { stages, grammars, model } = &*self.0;
         // llama.cpp takes 32 bits, and treats the highest value as "seed from the clock".
@@ -120,11 +120,11 @@ fn mix(value: u64) -> u64 {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Grammars {
-    /// None: the token is outside what they describe.
+    /// No grammar, since the token is outside the text that they describe.
     None,
-    /// Those that apply already. The token cannot trigger a lazy one.
+    /// The grammars that already apply. The token cannot trigger a lazy one.
     Armed,
-    /// All.
+    /// Every grammar, including lazy ones that the token may trigger.
     All,
 }
 
@@ -132,7 +132,7 @@ pub enum Grammars {
 pub struct Sampler {
     stages: Vec<RawSampler>,
     constraints: Vec<GrammarState>,
-    /// Last, because the samplers refer to its model's vocabulary.
+    /// Declared last so that it is dropped after the samplers, which refer to its model's vocabulary.
     chain: Chain,
 }
 

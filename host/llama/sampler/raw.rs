@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use crate::llama::{Model, Token, backend, shim, sys};
 
-/// Its owner keeps the model alive, since some samplers refer to the vocabulary.
+/// A llama.cpp sampler. Its owner must keep the model alive, since some samplers refer to the vocabulary.
 pub struct RawSampler(NonNull<sys::llama_sampler>);
 
 // SAFETY: a sampler is plain memory, tied to no thread.
@@ -39,7 +39,7 @@ impl RawSampler {
 
 impl Drop for RawSampler {
     fn drop(&mut self) {
-        // SAFETY: the sampler is ours.
+        // SAFETY: we own the sampler.
         unsafe { sys::llama_sampler_free(self.0.as_ptr()) }
     }
 }
@@ -68,7 +68,6 @@ impl Candidates {
         Ok(candidates)
     }
 
-    /// The likeliest alone.
     pub fn best(&self) -> Self {
         let best = self.tokens.iter().copied().reduce(|best, next| if next.logit > best.logit { next } else { best });
         Self { tokens: Vec::from_iter(best), sorted: true, selected: None }
@@ -88,7 +87,7 @@ impl Candidates {
         self.tokens.truncate(skipped + array.size);
         self.tokens.drain(..skipped);
         self.selected = usize::try_from(array.selected).ok().and_then(|index| self.tokens.get(index)).map(|it| it.id);
-        // A bias changes the order without saying so.
+        // A logit bias changes the order without clearing `sorted`.
         self.sorted = array.sorted && self.tokens.is_sorted_by(|a, b| a.logit >= b.logit);
         if self.selected.is_some() { Ok(()) } else { self.prune() }
     }

@@ -12,7 +12,7 @@ use crate::output::{CaptureInfo, Error};
 /// Tables are written in batches of about this many values.
 pub const BATCH_VALUES: usize = 4 << 20;
 
-/// A temporary folder beside `out`, to be given that name once it is whole.
+/// Creates a temporary folder beside `out`, to be renamed to `out` when it is complete.
 pub fn new_folder(out: &Path) -> Result<tempfile::TempDir, Error> {
     tempfile::Builder::new()
         .permissions(Permissions::from_mode(0o777))
@@ -38,7 +38,7 @@ pub fn hook_names(info: &CaptureInfo) -> Vec<String> {
     names.iter().enumerate().map(distinct).collect()
 }
 
-/// One row of each frame, end to end.
+/// Concatenates row number `row` of each frame.
 pub fn column<'a>(frames: impl Iterator<Item = &'a Frame>, row: usize, width: usize) -> arrow_array::Float32Array {
     Vec::from_iter(frames.map(|frame| &frame.values[row * width..][..width])).concat().into()
 }

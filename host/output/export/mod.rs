@@ -1,4 +1,4 @@
-//! A run in other tools' formats, streamed a prompt at a time.
+//! Exports a run to other tools' formats, reading one prompt at a time.
 
 mod common;
 mod parquet;
@@ -13,25 +13,23 @@ use self::common::new_folder;
 use super::file::rename_folder;
 use super::{Error, Joined, Manifest};
 
-/// What a run can be exported as.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Export {
     /// A file with each capture's array, and its frames' prompts, positions and tokens.
     Safetensors,
-    /// A file with a row for each frame of one capture.
+    /// A table with an entry for each frame of one capture.
     Parquet,
-    /// A folder that `datasets.load_from_disk` opens, with a row for each prompt, as SAELens caches activations.
+    /// SAELens's activation cache: a folder that `datasets.load_from_disk` opens, with an entry for each prompt.
     Saelens,
 }
 
-/// What was exported.
 #[derive(Debug, Clone)]
 pub struct Exported {
-    /// The run, for messages.
+    /// The run's folder, for messages.
     pub run: PathBuf,
-    /// That of the run, with any shards counted together.
+    /// The run's manifest, with the counts of any shards added up.
     pub manifest: Manifest,
-    /// The frames, of all captures together.
+    /// The number of frames in all exported captures together.
     pub frames: u64,
 }
 

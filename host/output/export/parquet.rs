@@ -1,4 +1,4 @@
-//! A table with a row for each frame.
+//! Exports a capture as a Parquet table with one entry for each frame.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -14,13 +14,13 @@ use crate::engine::Frame;
 use crate::output::{CaptureInfo, Error, Joined, NewFile};
 use crate::prompt::cell_text;
 
-/// A frame, with its prompt's id and its row of input as JSON.
+/// A frame, with its prompt's id and its record's columns as JSON.
 type TableRow = (Frame, Rc<(Option<String>, String)>);
 
 pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path) -> Result<(), Error> {
     let file = NewFile::create(out)?;
     let schema = batch(&[], info).map_err(failed(out))?.schema();
-    // Floats do not repeat, but a prompt's id and columns do.
+    // Dictionary encoding pays only where values repeat, which floats do not.
     let plain = WriterProperties::builder().set_dictionary_enabled(false);
     let properties = ["id", "text", "phase", "columns"]
         .into_iter()

@@ -1,4 +1,4 @@
-//! A folder as `datasets.Dataset.save_to_disk` writes it: an Arrow stream and two JSON files.
+//! Exports a capture in the layout of `datasets.Dataset.save_to_disk`: an Arrow stream and two JSON files.
 
 use std::fs::{self, File};
 use std::path::Path;

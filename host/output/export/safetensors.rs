@@ -1,4 +1,4 @@
-//! The `safetensors` crate wants each tensor whole, so it makes only the header here.
+//! Exports captures as safetensors. The crate wants each tensor whole in memory, so it writes only the header here.
 
 use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;

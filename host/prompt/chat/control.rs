@@ -54,7 +54,7 @@ impl ControlTokens {
         self.finder.find(text).is_some_and(|found| found.start() == 0)
     }
 
-    /// Where control tokens start in `text`, or might once something is joined to its end.
+    /// The offsets at which control tokens start in `text`, or might once something is appended to it.
     fn starts(&self, text: &str) -> Vec<usize> {
         let find_from = |from: usize| self.finder.find(Input::new(text).range(from..)).map(|found| found.start());
         let mut starts: Vec<_> = std::iter::successors(find_from(0), |start| find_from(start + 1)).collect();
@@ -72,7 +72,7 @@ impl ControlTokens {
 }
 
 impl StandIns<'_> {
-    /// The text as it was typed.
+    /// Replaces the stand-ins by the characters that were typed.
     pub fn restore(&self, text: &str) -> String {
         text.chars().map(|c| self.originals.get(&c).copied().unwrap_or(c)).collect()
     }

@@ -1,5 +1,5 @@
-//! The form of messages that one chat template can read. Templates differ in it, and given another they often print a
-//! Python list or drop a message without any error. So we try each form on the template, once.
+//! Detects which form of messages a chat template can read, by rendering each form once. Given another form, templates
+//! often print a Python list or drop a message without any error.
 
 use serde_json::{Value as Json, json};
 
@@ -8,18 +8,18 @@ use crate::prompt::error::warn_once;
 use crate::prompt::to_json::dumps;
 use crate::prompt::{Columns, Error};
 
-/// The names under which a message's thoughts are stored.
+/// The fields in which a message's reasoning may be stored.
 const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 #[derive(Debug, Clone, Default)]
 pub struct MessageFormat {
-    /// What it writes between two parts of text, if it reads parts.
+    /// What the template writes between two text parts. `None` if it cannot read parts.
     separator: Option<String>,
-    /// It shows nothing of a content that is a plain text.
+    /// Whether the template ignores a content that is a plain string.
     needs_parts: bool,
-    /// How it wants a message with tool calls. None if it shows them in no form.
+    /// The form in which the template needs tool calls. `None` if it renders them in no form.
     calls: Option<CallForm>,
-    /// It writes arguments that are a text as they are.
+    /// Whether the template writes arguments that are given as a string unchanged.
     takes_text_arguments: bool,
 }
 
@@ -71,7 +71,7 @@ impl MessageFormat {
         format
     }
 
-    /// Puts a clean message into this form, and warns of what the template will leave out.
+    /// Converts a normalised message to this format, and warns of what the template will leave out.
     pub fn adapt(&self, template: &ChatTemplate, message: &mut Json) -> Result<(), Error> {
         let names =
             |word: &str| ['\'', '"'].iter().any(|quote| template.source().contains(&format!("{quote}{word}{quote}")));
@@ -149,7 +149,8 @@ impl CallForm {
     }
 }
 
-/// Warns if a word of some message is nowhere in the rendering. An assistant's thoughts may rightly be gone.
+/// Warns if a message's longest word is missing from the rendered text. The assistant's messages are skipped, since
+/// templates rightly drop old reasoning.
 pub fn warn_of_lost_messages(messages: &[Json], rendered: &str) {
     const CHECKED: usize = 64;
     for message in messages.iter().take(CHECKED).filter(|message| message["role"] != "assistant") {

@@ -10,8 +10,8 @@ use crate::llama::Model;
 use crate::prompt::MEDIA_MARKER;
 
 impl Chat {
-    /// What the template writes for the messages' media. If it does not know some kind, the messages
-    /// become plain text with markers, and there is nothing to replace.
+    /// Returns the tokens that the template writes for the messages' media. If it does not support some kind, the
+    /// messages become plain text with markers, and the result is empty.
     pub(super) fn placeholders(&self, model: &Model, messages: &mut [Json]) -> Vec<String> {
         let has = |message: &Json, kind: &str| {
             message["content"].as_array().into_iter().flatten().any(|it| it["type"] == kind)

@@ -1,5 +1,5 @@
-//! Brings messages, as data sets and clients store them, to one form: a `role`, a `content` that is text or parts, no
-//! nulls, and tool calls as `{type, function: {name, arguments}}` with the arguments as a mapping.
+//! Normalises messages from data sets and clients to one form: a `role`, a `content` that is text or parts, no nulls,
+//! and tool calls as `{type, function: {name, arguments}}` with the arguments as a mapping.
 
 use serde_json::{Value as Json, json};
 
@@ -8,7 +8,7 @@ use crate::prompt::to_json::dumps;
 use crate::prompt::{Columns, Error, cell_text, column};
 use crate::python_json;
 
-/// A list or, as in a table's cell, that list written as JSON.
+/// Reads a list, or a text that holds one as JSON, as a table's cell does.
 pub fn list(name: &str, value: &Json) -> Result<Vec<Json>, String> {
     match value {
         Json::Array(items) => Ok(items.clone()),
@@ -24,13 +24,13 @@ pub fn list(name: &str, value: &Json) -> Result<Vec<Json>, String> {
     }
 }
 
-/// The messages of the column `name`.
+/// Reads and normalises the messages in the column `name`.
 pub fn clean(name: &str, value: &Json) -> Result<Vec<Json>, Error> {
     let each = |(index, written)| message(written).map_err(|problem| format!("message {index} {problem}"));
     list(name, value).and_then(|all| all.into_iter().enumerate().map(each).collect()).map_err(Error::Column)
 }
 
-/// A row's tool definitions, each as `{type, function}`. None if it has none that can be read.
+/// A record's tool definitions, each as `{type, function}`. Returns None if it has none that can be read.
 pub fn tools(columns: &Columns) -> Option<Vec<Json>> {
     let is_empty = |value: &Json| ["", "[]", "null"].contains(&cell_text(value).trim());
     let (name, written) = ["tools", "functions"]
@@ -60,7 +60,7 @@ pub fn tools(columns: &Columns) -> Option<Vec<Json>> {
     tools
 }
 
-/// Returns whether there was any null, of which those that a schema may mean are kept.
+/// Removes nulls, except under `default` and `const`, where a schema may mean them. Returns whether there were any.
 fn drop_nulls(value: &mut Json) -> bool {
     let has_any = value.as_object().is_some_and(|entries| entries.values().any(Json::is_null));
     let inner: Vec<_> = match value {
@@ -118,7 +118,7 @@ fn is_parts(content: &Json) -> bool {
     content.as_array().is_some_and(|parts| !parts.is_empty() && parts.iter().all(is_part))
 }
 
-/// A content that is not a text. A single part of text becomes one.
+/// Normalises a content that is not a string into parts. A single text part becomes a string.
 fn parts(content: &Json) -> Result<Json, String> {
     let part = |written: &Json| match (written["type"].as_str(), written.as_str().or(written["text"].as_str())) {
         (None | Some("text" | "input_text" | "output_text"), Some(text)) => Ok(json!({"type": "text", "text": text})),
@@ -141,7 +141,7 @@ fn parts(content: &Json) -> Result<Json, String> {
     })
 }
 
-/// One call or a list of them, perhaps written as JSON.
+/// Normalises one tool call or a list of them, either of which may be a JSON text.
 fn tool_calls(written: Json) -> Result<Vec<Json>, String> {
     match decoded(written) {
         Json::Array(calls) => calls.into_iter().map(tool_call).collect(),
@@ -177,7 +177,7 @@ fn tool_call(written: Json) -> Result<Json, String> {
     Ok(call.into())
 }
 
-/// What a text holds if it is JSON. Some data sets encode it twice.
+/// Parses a text that holds JSON, up to twice since some data sets encode it twice. Other values are unchanged.
 fn decoded(value: Json) -> Json {
     (0..2).fold(value, |value, _| {
         value.as_str().and_then(|text| python_json::parse(text.as_bytes()).ok()).unwrap_or(value)

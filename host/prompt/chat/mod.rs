@@ -1,4 +1,4 @@
-//! From messages to the tokens that a chat model expects.
+//! Turns messages into the tokens that a chat model expects.
 
 mod control;
 mod format;
@@ -21,33 +21,33 @@ use super::error::warn_once;
 use super::{Columns, Error, MEDIA_MARKER, Template, cell_text, column, is_same_name};
 use crate::llama::Model;
 
-/// Stands for a message's content when we look for where the template puts it.
+/// Replaces a message's content, to find where the template puts it.
 const SENTINEL: &str = "\u{FDD0}\u{FDD1}";
 
-/// How messages become a prompt.
+/// A chat template with its settings, which turns messages into a prompt.
 #[derive(Debug, Clone)]
 pub struct Chat {
     /// The model's template, or an override.
     pub template: ChatTemplate,
-    /// A system message over the row's columns. One that comes out empty is left out.
+    /// Renders a system message from the record's columns. If it comes out empty, it is left out.
     pub system: Option<Template>,
-    /// A row's own system message then follows that one's text. Otherwise having both is an error.
+    /// Whether a record's own system message is appended to `system`. If not, the default, having both is an error.
     pub joins_system: bool,
-    /// The template's `enable_thinking`.
+    /// The template's `enable_thinking`. `None` leaves it undefined.
     pub thinking: Option<bool>,
-    /// The template's `tools`. Without them, a row that brings messages may bring its `tools` too.
+    /// The template's `tools`. If `None`, a record that has messages may give its own in a `tools` column.
     pub tools: Option<Vec<Json>>,
-    /// The start of the assistant's reply, over the row's columns. One that comes out empty is left out.
+    /// Renders the start of the assistant's reply from the record's columns. If it comes out empty, it is left out.
     pub reply: Option<Template>,
     /// The template's other variables, such as `reasoning_effort`.
     pub variables: Columns,
-    /// That of the template whose source this is.
+    /// The cached format, with the source of the template that it was detected for.
     format: Arc<OnceLock<(String, MessageFormat)>>,
     controls: Arc<ControlTokens>,
 }
 
 impl Chat {
-    /// Chat by `template`, with nothing else set.
+    /// A chat that uses `template`, with no system message, tools or other variables.
     pub fn new(model: &Model, template: ChatTemplate) -> Result<Self, Error> {
         Ok(Self {
             template,
@@ -62,14 +62,14 @@ impl Chat {
         })
     }
 
-    /// Chat by the model's own template.
+    /// A chat that uses the model's own template. Fails if the model has none, or it does not compile.
     pub fn of(model: &Model) -> Result<Self, Error> {
         let missing = || Error::Template("the model has no chat template; give one as `prompts.chat.template`".into());
         Self::new(model, ChatTemplate::new(&model.chat_template(false).ok_or_else(missing)?)?)
     }
 
-    /// Renders clean messages. If it ends with the assistant's message, that is left open for the
-    /// model to go on with. Otherwise a generation prompt follows.
+    /// Renders and tokenises normalised messages. If the last is the assistant's, it is left open for the model to
+    /// continue. Otherwise a generation prompt follows.
     pub(super) fn body(
         &self,
         model: &Model,
@@ -137,13 +137,13 @@ impl Chat {
         };
         let rendered = &whole[start..end];
         let tokens = options.tokenize(rendered, |text| stand_ins.tokenize(model, text))?;
-        // Finding them is slow, and of no use for a prompt that is about to be refused.
+        // Finding the turns is slow, and of no use for a prompt that is about to be refused as too long.
         let with_turns = options.turns && options.limit.is_none_or(|(most, _)| tokens.len() <= most);
         let turns = roles.into_iter().enumerate().filter(|_| with_turns).map(turn).collect::<Result<_, Error>>()?;
         Ok(Body { text: stand_ins.restore(rendered), tokens, before, after: Vec::new(), turns })
     }
 
-    /// `template` is public, and may have been replaced since the first call.
+    /// Checks the cache against `template`, which is public and may have been replaced since the first call.
     fn format(&self) -> MessageFormat {
         let (source, format) =
             self.format.get_or_init(|| (self.template.source().to_owned(), MessageFormat::of(&self.template)));
@@ -220,7 +220,7 @@ impl Chat {
     }
 }
 
-/// A message's role, if the message is one that a template can render without losing any of it.
+/// Returns a message's role. Fails if the template could not render all of its content.
 fn check_message((index, message): (usize, &Json), has_media: bool) -> Result<String, Error> {
     let is_media = |part: &Json| has_media && (part["type"] == "image" || part["type"] == "audio");
     let is_text = |part: &Json| part["type"] == "text" && part["text"].is_string() || is_media(part);
@@ -240,7 +240,7 @@ struct Conversation<'a> {
 }
 
 impl Conversation<'_> {
-    /// With `marked`, that message's content is replaced by [`SENTINEL`].
+    /// Renders the conversation. The content of message number `marked` is replaced by [`SENTINEL`].
     fn render(&self, marked: Option<usize>) -> Result<String, Error> {
         let render = |variables: &Columns| {
             let mark = |text: String, placeholder: &String| text.replace(placeholder, MEDIA_MARKER);
@@ -253,8 +253,8 @@ impl Conversation<'_> {
         render(&variables)
     }
 
-    /// Where a message's content is in `whole`: the part that changes when the content does.
-    /// Searching for it would be fooled by content such as "user", and by templates that trim.
+    /// Finds a message's content in `whole`, as the part that changes when the content does. A search would be misled
+    /// by content such as "user", and by templates that trim.
     fn content(&self, whole: &str, index: usize) -> Result<Option<Range<usize>>, Error> {
         let marked = self.render(Some(index))?;
         let same = |pair: &(char, char)| pair.0 == pair.1;

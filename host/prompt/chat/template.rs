@@ -28,7 +28,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// Compiles a template.
+    /// Compiles a Jinja template. Fails on a syntax error, or if the source is over 256 KiB.
     pub fn new(source: &str) -> Result<Self, Error> {
         // Transformers' `{% generation %}` only marks text for training masks.
         static GENERATION: LazyLock<Regex> =
@@ -36,7 +36,7 @@ impl ChatTemplate {
         let mut environment = environment();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
 
-        // Python's answers, where minijinja's differ.
+        // These tests and filters behave as in Python's Jinja, where minijinja's differ.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
         let printed = |value: &Value| match f64::try_from(value.clone()) {
@@ -57,14 +57,14 @@ impl ChatTemplate {
         Ok(Self { environment: Arc::new(environment), source: source.into() })
     }
 
-    /// Renders it with variables such as `messages` and `add_generation_prompt`.
+    /// Renders the template with variables such as `messages`. Fails if it raises an exception or runs too long.
     pub fn render(&self, variables: &Columns) -> Result<String, Error> {
         let unset = ["tools", "documents"].map(|name| (name, Value::from(())));
         let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
         render(&self.environment, Value::from_pairs(unset.into_iter().chain(given))).map_err(failure)
     }
 
-    /// Its text.
+    /// The template's Jinja source, with LF line breaks.
     pub fn source(&self) -> &str {
         &self.source
     }

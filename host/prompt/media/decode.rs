@@ -1,4 +1,4 @@
-//! From a file's bytes to pixels or samples.
+//! Decodes image files to pixels, and audio files to samples.
 
 use std::io::Cursor;
 
@@ -14,8 +14,8 @@ const MAX_PIXELS: u64 = 64 << 20;
 const MAX_MINUTES: usize = 30;
 const SAMPLE_RATES: std::ops::RangeInclusive<u32> = 1000..=384_000;
 
-/// Reads a PNG, JPEG, GIF, WebP or BMP image, upright and on white, or WAV, FLAC or MP3 audio, as one
-/// channel at `sample_rate`. Without a rate, audio is an error.
+/// Decodes a PNG, JPEG, GIF, WebP or BMP image, rotated upright and flattened onto white, or WAV, FLAC or MP3 audio, as
+/// mono at `sample_rate`. Fails on a damaged or oversized file, and on audio without a `sample_rate`.
 pub fn decode_media(bytes: &[u8], sample_rate: Option<u32>) -> Result<Signal, String> {
     let decoded = std::panic::catch_unwind(|| match image::guess_format(bytes) {
         Ok(_) => decode_image(bytes).map_err(|error| format!("the image cannot be read: {error}")),
@@ -45,7 +45,8 @@ fn decode_image(bytes: &[u8]) -> Result<Signal, Failure> {
     Ok(Signal::Image { width, height, rgb: image.into_rgba8().pixels().flat_map(|pixel| on_white(pixel.0)).collect() })
 }
 
-/// The decoder would fill what is missing with grey. A thumbnail in the headers has an end of its own.
+/// Whether a JPEG lacks its end marker, in which case the decoder would silently fill the rest with grey. The headers
+/// are skipped, since a thumbnail in them has an end marker of its own.
 fn is_cut_jpeg(bytes: &[u8]) -> bool {
     let Some(mut rest) = bytes.strip_prefix(&[0xFF, 0xD8]) else { return false };
     while let [0xFF, 0xC0..=0xD9 | 0xDB..=0xFE, high, low, ..] = *rest {
@@ -57,9 +58,9 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
 fn decode_audio(bytes: &[u8], wanted_rate: Option<u32>) -> Result<Signal, Failure> {
     let unknown = "it is none of PNG, JPEG, GIF, WebP, BMP, WAV, FLAC and MP3, or is damaged";
     let stream = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
-    let marked =
+    let probed =
         symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
-    let mut format = marked.map_err(|_| unknown)?;
+    let mut format = probed.map_err(|_| unknown)?;
     let track = format.default_track(TrackType::Audio).ok_or(unknown)?;
     let (id, codec) = (track.id, track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or(unknown)?);
     let wanted_rate = wanted_rate.ok_or("it is audio, and the projector takes none")?;

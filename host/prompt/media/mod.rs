@@ -17,46 +17,46 @@ use sha2::{Digest, Sha256};
 use super::{Columns, Error, Template};
 use crate::llama::{Encoded, Part, Projector, Signal, Split};
 
-/// Stands in a prompt's text for the next of its media.
+/// Marks the place of the next image or sound in a prompt's text.
 pub const MEDIA_MARKER: &str = "<__media__>";
 const MAX_ITEMS: usize = 64;
 const MAX_FILE: u64 = 256 << 20;
-/// Data sets often ask several things about one image in a row.
+/// How many encoded items are cached. Data sets often ask several consecutive questions about one image.
 const REMEMBERED: usize = 8;
 
-/// How prompts get media.
+/// Where prompts get their images and sounds from, and how those are encoded.
 #[derive(Debug, Clone, Default)]
 pub struct Media {
-    /// Without one, any media is an error.
+    /// Encodes the media. Without a projector, any media is an error.
     pub projector: Option<Projector>,
-    /// Each prompt's media, besides what its messages hold.
+    /// The media that every prompt gets, besides any in its messages.
     pub items: Vec<MediaItem>,
-    /// What paths are relative to. Without it, rows can only bring data URLs.
+    /// The folder that paths are relative to. Without it, records may only give data URLs.
     pub folder: Option<PathBuf>,
-    /// The engine's `ubatch`, if that is fixed.
+    /// The engine's `ubatch`, if that is fixed. An image that needs more rows in one pass is then refused early.
     pub ubatch: Option<usize>,
     /// A prompt whose media has more rows than this is refused before any further item is opened.
     pub max_rows: Option<usize>,
 }
 
-/// One of each prompt's media.
+/// An image or sound that each prompt gets.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum MediaItem {
-    /// Gives a path or a data URL for a row, or nothing to skip it.
+    /// Renders a path or a data URL for each record. If it comes out empty, the record gets no such item.
     Template(Template),
-    /// The same file's bytes for every row.
+    /// The same file's bytes for every record.
     Bytes(Arc<[u8]>),
 }
 
-/// Rows of media in a prompt.
+/// Encoded media, and its place in a prompt.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Placed {
-    /// The first one's position.
+    /// The position of the first row among the prompt's tokens.
     pub start: usize,
-    /// The rows.
+    /// The embeddings that the model takes in place of tokens.
     pub encoded: Arc<Encoded>,
-    /// Equal for equal rows, and never 0.
+    /// A hash of the rows and their coordinates, which is never 0.
     pub(crate) hash: u64,
 }
 
@@ -68,33 +68,33 @@ impl Placed {
         Self { start, hash: bytemuck::pod_read_unaligned::<u64>(&digest[..8]) | 1, encoded }
     }
 
-    /// Their positions.
+    /// The positions that the rows take among the prompt's tokens.
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.encoded.count()
     }
 }
 
-/// Where an item of one prompt is.
 pub(super) enum MediaSource {
-    PathOrUrl(String),
+    /// A data URL or a path.
+    Url(String),
     Bytes(Arc<[u8]>),
 }
 
-/// An item that has been read and measured.
+/// An image or sound that has been decoded and split, so its number of rows is known.
 #[derive(Clone)]
-pub(super) struct LoadedItem {
+pub(super) struct Decoded {
     pub is_audio: bool,
     pub parts: Vec<Part>,
     hash: [u8; 32],
     encoded: Vec<Arc<Encoded>>,
 }
 
-/// Opens and encodes the media of one job.
+/// Loads and encodes the media of one job.
 pub(super) struct MediaLoader {
     media: Media,
-    recent: VecDeque<LoadedItem>,
-    /// The present prompt's items, each with its split unless it is encoded already.
-    pub opened: Vec<(LoadedItem, Option<Split>)>,
+    recent: VecDeque<Decoded>,
+    /// The current prompt's items. The split is `None` for one that came encoded from the cache.
+    pub opened: Vec<(Decoded, Option<Split>)>,
 }
 
 impl MediaLoader {
@@ -102,14 +102,14 @@ impl MediaLoader {
         Self { media, recent: VecDeque::new(), opened: Vec::new() }
     }
 
-    /// Begins a prompt, and returns the recipe's items for it.
+    /// Starts a new prompt, and returns the sources of the recipe's items for its record.
     pub fn begin(&mut self, columns: &Columns) -> Result<Vec<MediaSource>, Error> {
         self.opened.clear();
         let source = |item: &MediaItem| match item {
             MediaItem::Bytes(bytes) => Ok(Some(MediaSource::Bytes(bytes.clone()))),
-            MediaItem::Template(template) => Ok(Some(template.render(columns)?.trim().to_owned())
-                .filter(|it| !it.is_empty())
-                .map(MediaSource::PathOrUrl)),
+            MediaItem::Template(template) => {
+                Ok(Some(template.render(columns)?.trim().to_owned()).filter(|it| !it.is_empty()).map(MediaSource::Url))
+            }
         };
         self.media.items.iter().map(source).filter_map(Result::transpose).collect()
     }
@@ -117,7 +117,7 @@ impl MediaLoader {
     /// Adds the prompt's next item. Returns whether it is audio.
     pub fn open(&mut self, source: MediaSource) -> Result<bool, Error> {
         let name = match &source {
-            MediaSource::PathOrUrl(path) if !path.starts_with("data:") => {
+            MediaSource::Url(path) if !path.starts_with("data:") => {
                 format!(" ({})", &path[..path.floor_char_boundary(200)])
             }
             _ => String::new(),
@@ -129,7 +129,7 @@ impl MediaLoader {
         Ok(self.opened[number].0.is_audio)
     }
 
-    /// The rows of each of the prompt's items, end to end.
+    /// Encodes the current prompt's items, and returns their blocks of rows in order.
     pub fn encode(&mut self) -> Result<Vec<Arc<Encoded>>, Error> {
         let mut all = Vec::new();
         for (mut item, split) in std::mem::take(&mut self.opened) {
@@ -143,7 +143,7 @@ impl MediaLoader {
         Ok(all)
     }
 
-    fn read(&self, source: MediaSource) -> Result<(LoadedItem, Option<Split>), String> {
+    fn read(&self, source: MediaSource) -> Result<(Decoded, Option<Split>), String> {
         let projector = self.media.projector.as_ref().ok_or("there is no projector; set `model.projector`")?;
         if self.opened.len() >= MAX_ITEMS {
             return Err(format!("a prompt may have at most {MAX_ITEMS}"));
@@ -154,7 +154,7 @@ impl MediaLoader {
         }
         let bytes = match source {
             MediaSource::Bytes(bytes) => bytes,
-            MediaSource::PathOrUrl(written) => self.fetch(&written)?.into(),
+            MediaSource::Url(written) => self.fetch(&written)?.into(),
         };
         let hash = Sha256::digest(&bytes).into();
         if let Some(item) = self.recent.iter().find(|item| item.hash == hash) {
@@ -162,7 +162,7 @@ impl MediaLoader {
         }
         let signal = decode_media(&bytes, projector.sample_rate())?;
         let split = projector.split(&signal).map_err(|error| error.to_string())?;
-        let item = LoadedItem {
+        let item = Decoded {
             is_audio: matches!(signal, Signal::Audio { .. }),
             parts: split.parts(),
             hash,

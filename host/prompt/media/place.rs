@@ -1,11 +1,11 @@
-//! Where in a prompt its media goes: at the markers, or else ahead of the text.
+//! Places a prompt's media at its markers, or else ahead of its text.
 
 use serde_json::{Value as Json, json};
 
 use super::{MEDIA_MARKER, MediaLoader, MediaSource};
 use crate::prompt::Error;
 
-/// Opens the items, and returns the text with a marker for each.
+/// Loads the items, and returns the text with a marker for each.
 pub fn in_text(text: String, items: Vec<MediaSource>, loader: &mut MediaLoader) -> Result<String, Error> {
     if items.is_empty() {
         return Ok(text);
@@ -15,8 +15,8 @@ pub fn in_text(text: String, items: Vec<MediaSource>, loader: &mut MediaLoader) 
     Ok(ahead + &text)
 }
 
-/// Opens the items, and any media in the messages' own parts. Each becomes a part of the type `image`
-/// or `audio`, as chat templates know them. Unmarked items go ahead of the user's last message.
+/// Loads the items, and any media in the messages' own parts. Each becomes a part of the type `image` or `audio`, as
+/// chat templates expect. Items without a marker go at the start of the user's last message.
 pub fn in_messages(messages: &mut [Json], items: Vec<MediaSource>, loader: &mut MediaLoader) -> Result<(), Error> {
     let parts_of = |message: &Json| match &message["content"] {
         Json::String(text) => vec![json!({"type": "text", "text": text})],
@@ -61,7 +61,7 @@ pub fn in_messages(messages: &mut [Json], items: Vec<MediaSource>, loader: &mut 
     Ok(())
 }
 
-/// A part's media, as OpenAI or Transformers writes it.
+/// The path or URL in a message's part, in OpenAI's or Transformers' format. Returns None if the part has none.
 fn source_of(part: &Json) -> Option<MediaSource> {
     let written = match part["type"].as_str()? {
         "input_audio" => format!("data:;base64,{}", part["input_audio"]["data"].as_str()?),
@@ -71,10 +71,10 @@ fn source_of(part: &Json) -> Option<MediaSource> {
             .to_owned(),
         _ => return None,
     };
-    Some(MediaSource::PathOrUrl(written))
+    Some(MediaSource::Url(written))
 }
 
-/// How many items go ahead of the text.
+/// How many items go ahead of the text. Fails if there are markers, but not exactly one for each item.
 fn unmarked(markers: usize, items: usize) -> Result<usize, Error> {
     match markers {
         0 => Ok(items),
