@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tapline::engine::{Frame, Sink};
-use tapline::internal::{CaptureView, Declaration, Plugin, Scene, Source, project};
+use tapline::internal::{CaptureView, Declaration, ModelView, Plugin, Scene, Source, project};
 
 use crate::harness::Bench;
 
@@ -26,8 +26,10 @@ pub fn call(bench: &Bench) {
         files: Default::default(),
         limits: Default::default(),
     };
-    let capture = CaptureView { name: "x".into(), width: WIDTH, layers: vec![Some(0)], has_generated: false };
-    let (scene, folder) = (Scene { captures: vec![capture], ..Scene::default() }, tempfile::tempdir().unwrap());
+    let capture = CaptureView { name: "x".into(), width: WIDTH as u32, layers: vec![Some(0)] };
+    let model = ModelView { architecture: "none".into(), layers: 1, width: WIDTH as u32, vocab: 1, context: 1 };
+    let scene = Scene { model, captures: vec![capture], has_generated: vec![false] };
+    let folder = tempfile::tempdir().unwrap();
     let mut sink = Plugin::load(declaration).unwrap().sink(&scene, &[0], folder.path()).unwrap();
     let origin = serde_json::json!({"prompt": 0, "position": 0, "token_id": 0, "text": " word", "phase": "prompt"});
     let (prompt, frame) = (

@@ -33,6 +33,6 @@ pub mod internal {
     pub use crate::cli::main;
     pub use crate::output::reader::Reader;
     pub use crate::pipeline::{Input, Pipeline};
-    pub use crate::plugin::{CaptureView, Declaration, Plugin, Scene, Source, project};
+    pub use crate::plugin::{CaptureView, Declaration, ModelView, Plugin, Scene, Source, project};
     pub use crate::runner::{LoadedModel, Run};
 }

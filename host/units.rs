@@ -1,4 +1,4 @@
-//! Sizes and lengths of time, as people write them.
+//! Sizes and durations with units, such as `256MiB` and `500ms`.
 
 use std::fmt;
 use std::time::Duration;
@@ -15,7 +15,7 @@ pub struct Bytes(pub u64);
 #[serde(try_from = "String", into = "String")]
 pub struct Time(pub Duration);
 
-/// Largest first.
+/// Each unit's name and its size in the smallest unit, largest first.
 type Units = &'static [(&'static str, u64)];
 
 const SIZES: Units = &[
@@ -42,6 +42,7 @@ fn parse(text: &str, units: Units) -> Result<u64, String> {
     })
 }
 
+/// Writes `amount` in the largest unit that divides it.
 fn show(amount: u64, units: Units, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let (name, scale) = units.iter().find(|(_, scale)| amount.is_multiple_of(*scale)).unwrap_or(&("", 1));
     write!(f, "{}{name}", amount / scale)

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::analyse::{Labels, describe};
+use super::probe::{Labels, describe_dataset};
 use super::report::{self, Failure};
 use crate::analysis::{self, Classes, Dataset, Labelling, Method};
 use crate::output::Manifest;
@@ -35,9 +35,9 @@ pub fn main(Arguments { runs, label, capture, labels, out, method }: &Arguments)
     runs.iter().zip(&manifests).for_each(|(run, manifest)| report::caveats(run, manifest));
     let by_variant = manifests.iter().all(Manifest::has_variants).then_some(Variants::NAME);
     let (labelling, classes) = match label.as_deref().or(by_variant) {
-        Some(label) => (labels.with(label), Classes::ByLabel),
-        None if runs.len() == 2 && labels.with("").positive.is_none() => {
-            (Labelling { label: "run".into(), ..labels.with("") }, Classes::ByRun { pairs: method == Method::Pca })
+        Some(label) => (labels.labelling(label), Classes::ByLabel),
+        None if runs.len() == 2 && labels.labelling("").positive.is_none() => {
+            (Labelling { label: "run".into(), ..labels.labelling("") }, Classes::ByRun { pairs: method == Method::Pca })
         }
         None => {
             return Err(Failure::new("give --label, or just two runs: the positive one and the negative one", true));
@@ -56,6 +56,6 @@ pub fn main(Arguments { runs, label, capture, labels, out, method }: &Arguments)
     }
     let rows = vectors.0.iter().map(|(layer, vector)| vec![layer.to_string(), format!("{:.3}", norm(vector))]);
     let rows = Vec::from_iter([vec!["layer".into(), "norm".into()]].into_iter().chain(rows));
-    report::note(&format!("{}\n{}", describe(&data, &labelling.label), report::table(&rows)));
+    report::note(&format!("{}\n{}", describe_dataset(&data, &labelling.label), report::table(&rows)));
     report::result(&out.to_string_lossy())
 }

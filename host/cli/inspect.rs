@@ -28,7 +28,7 @@ pub struct Arguments {
     json: bool,
 }
 
-/// A point or a tensor, over the layers that have it at one width.
+/// A point or a tensor that can be captured, with the layers at which it has this width.
 #[derive(Serialize)]
 struct Entry {
     name: String,

@@ -1,14 +1,15 @@
 //! The `tapline` command: arguments, progress bars and rendered diagnostics.
 
-mod analyse;
 mod check;
 mod direction;
+mod export;
+mod html_report;
 mod init;
 mod inspect;
 mod plugin;
 mod predict;
+mod probe;
 mod progress;
-mod publish;
 mod report;
 mod run;
 mod serve;
@@ -45,15 +46,15 @@ enum Command {
     /// Serve a folder of pipelines over HTTP, reloading them as they are edited
     Serve(serve::Arguments),
     /// Train a logistic probe on each layer of a run, and score it
-    Probe(analyse::ProbeArguments),
+    Probe(probe::Arguments),
     /// Score each prompt of a run with a saved probe
     Predict(predict::Arguments),
     /// Find the direction in which two classes or two runs differ, to steer with
     Direction(direction::Arguments),
     /// Write one HTML page about a run or a sweep
-    Report(publish::ReportArguments),
+    Report(html_report::Arguments),
     /// Write a run as safetensors, Parquet or a SAELens data set
-    Export(publish::ExportArguments),
+    Export(export::Arguments),
     /// List a model's sizes, and the points and tensors that can be captured
     Inspect(inspect::Arguments),
     /// Start, build and try WebAssembly plugins
@@ -66,15 +67,15 @@ enum Command {
     },
 }
 
-/// Does what the command line says.
+/// Parses the command line, runs the command, and returns its exit status.
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    // What llama.cpp says of a failure is already part of our own message.
+    // llama.cpp's log is hidden by default, since our errors already include its messages.
     let filter = EnvFilter::try_from_env("TAPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("tapline=info"));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     log.with_ansi(std::io::stderr().is_terminal()).without_time().with_target(false).init();
 
-    // A file that grows past `ulimit -f` is then a failed write, not the end of the process.
+    // With SIGXFSZ handled, writing past `ulimit -f` is an ordinary error and does not kill the process.
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());
     let result = match arguments.command {
         Command::Run(arguments) => run::main(&arguments),
@@ -88,11 +89,11 @@ pub fn main() -> ExitCode {
             report::result(&String::from_utf8_lossy(&script))
         }
         Command::Serve(arguments) => serve::main(arguments),
-        Command::Probe(arguments) => analyse::probe(&arguments),
+        Command::Probe(arguments) => probe::main(&arguments),
         Command::Predict(arguments) => predict::main(&arguments),
         Command::Direction(arguments) => direction::main(&arguments),
-        Command::Report(arguments) => publish::page(arguments),
-        Command::Export(arguments) => publish::export(&arguments),
+        Command::Report(arguments) => html_report::main(arguments),
+        Command::Export(arguments) => export::main(&arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Plugin(command) => plugin::main(command),
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::output::{Manifest, Provenance};
 use crate::pipeline::Sources;
 use crate::plugin::project::{self, Language};
-use crate::plugin::{BUILTINS, Declaration, Limits, Plugin, Role, Source};
+use crate::plugin::{BUILTINS, Declaration, Plugin, PluginLimits, Role, Source};
 use crate::runner::Recording;
 use clap::{Subcommand, ValueEnum};
 
@@ -63,10 +63,10 @@ pub struct Test {
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = json::<serde_json::Map<String, serde_json::Value>>)]
     config: serde_json::Map<String, serde_json::Value>,
     /// Its limits, as in '{"call": "10s"}'
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = json::<Limits>)]
-    limits: Limits,
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = json::<PluginLimits>)]
+    limits: PluginLimits,
     /// Grant it a file; can be repeated
-    #[arg(long, value_name = "NAME=PATH", value_parser = grant)]
+    #[arg(long, value_name = "NAME=PATH", value_parser = parse_file_grant)]
     file: Vec<(String, PathBuf)>,
     /// A new folder for what a sink writes [default: list the files, and discard them]
     #[arg(long, value_name = "DIR")]
@@ -77,7 +77,7 @@ fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }
 
-fn grant(text: &str) -> Result<(String, PathBuf), &'static str> {
+fn parse_file_grant(text: &str) -> Result<(String, PathBuf), &'static str> {
     text.split_once('=').map(|(name, path)| (name.into(), path.into())).ok_or("expected NAME=PATH")
 }
 
@@ -139,13 +139,13 @@ fn test(Test { plugin, run, capture, config, limits, file, out }: Test) -> Resul
         report::note(&format!(
             "wrote {:?}, {} bytes",
             entry.file_name(),
-            entry.metadata().map_or(0, |about| about.len())
+            entry.metadata().map_or(0, |metadata| metadata.len())
         ));
     }
     printed
 }
 
-/// Warns of each of a plugin's files that was fitted on other rows than those of a run's captures.
+/// Warns if a granted file, such as a probe, was fitted on other hidden states than the run captured.
 fn warn_of_mismatches(plugin: &Plugin, manifest: &Manifest, captures: &[String]) {
     for path in plugin.declaration().files.values() {
         let Some(fitted) = Sources::default().read(path).ok().and_then(|bytes| Provenance::read(&bytes)) else {

@@ -45,7 +45,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         let target = probe.target(&manifest, arguments.capture.as_deref())?;
         report::mismatches("the probe", &target.mismatches);
         for prediction in probe.predict(&run, &target)? {
-            // Through text, so that an f32 keeps its shortest spelling.
+            // Converts through text, so that an f32 keeps its shortest spelling.
             let text = serde_json::to_string(&prediction?).unwrap_or_default();
             let mut fields: serde_json::Map<String, Json> = serde_json::from_str(&text).unwrap_or_default();
             name.iter().for_each(|name| drop(fields.shift_insert(0, "run".into(), json!(name))));

@@ -9,11 +9,12 @@ use crate::models::{OnProgress, Progress};
 use crate::runner;
 
 use super::report::note;
+pub use super::report::printable;
 
-/// Smaller files are over too soon to be worth a line in a log.
+/// Without a terminal, a download or an import gets a line only if it is at least this large.
 const NOTEWORTHY_BYTES: u64 = 16 << 20;
 
-/// A bar for downloads and imports. It goes when dropped.
+/// Returns a callback that draws a bar for downloads and imports. Dropping it clears the bar.
 pub fn model() -> OnProgress {
     let bar = bar(0, "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left");
     let current = Mutex::new(String::new());
@@ -32,7 +33,7 @@ pub fn model() -> OnProgress {
     })
 }
 
-/// Shows a run: a bar that counts prompts or, for one prompt on a terminal, its text as it comes.
+/// Shows a run's progress: a bar that counts prompts or, for a single prompt on a terminal, the generated text.
 #[derive(Default)]
 pub struct Live {
     bar: Option<ProgressBar>,
@@ -60,11 +61,6 @@ impl Drop for Live {
             let _ = writeln!(io::stdout());
         }
     }
-}
-
-/// Keeps a model's text from steering the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{FFFD}")
 }
 
 fn bar(total: u64, template: &str) -> ProgressBar {

@@ -7,7 +7,7 @@ use crate::pipeline::Problem;
 use crate::runner::Error;
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource};
 
-/// Why a command did not succeed.
+/// A command's error message, and whether the user's arguments or pipeline caused it.
 pub struct Failure {
     text: String,
     is_usage: bool,
@@ -34,7 +34,7 @@ impl<E: Into<Error>> From<E> for Failure {
     }
 }
 
-/// The message, and under it the line at fault with a mark.
+/// Formats a problem: its message, the pipeline's line with the mistake underlined, and any advice.
 pub fn render(problem: &Problem) -> String {
     let mut text = problem.message.clone();
     if let Some(place) = &problem.place {
@@ -48,7 +48,7 @@ pub fn render(problem: &Problem) -> String {
             .render_report(&mut excerpt, report.as_ref())
             .is_ok()
         {
-            // The first line is for the message, which is printed unwrapped instead.
+            // miette's first line is for the message. It is skipped because miette would wrap the message.
             excerpt.lines().skip(1).for_each(|line| text += &format!("\n{}", line.trim_end()));
         }
     }
@@ -56,7 +56,7 @@ pub fn render(problem: &Problem) -> String {
     text
 }
 
-/// Warns of what a run that is about to be used lacks.
+/// Warns if a run is unfinished, is only a shard, failed `--verify`, or has failed prompts.
 pub fn caveats(run: &std::path::Path, manifest: &crate::output::Manifest) {
     if manifest.error.is_some() {
         note(&format!("warning: {} is an unfinished run", run.display()));
@@ -76,12 +76,12 @@ pub fn caveats(run: &std::path::Path, manifest: &crate::output::Manifest) {
     }
 }
 
-/// Warns that something is used on other rows than it was fitted on.
+/// Warns of each way in which the hidden states differ from those that `subject`, such as a probe, was fitted on.
 pub fn mismatches(subject: &str, mismatches: &[String]) {
-    mismatches.iter().for_each(|it| note(&super::progress::printable(&format!("warning: {subject} {it}"))));
+    mismatches.iter().for_each(|it| note(&printable(&format!("warning: {subject} {it}"))));
 }
 
-/// Rows in aligned columns. A cell's line breaks and tabs are written as escapes.
+/// Formats a table with aligned columns. A cell's line breaks and tabs are written as escapes.
 pub fn table(rows: &[Vec<String>]) -> String {
     let on_one_line = |cell: &String| cell.replace('\n', "\\n").replace('\r', "\\r").replace('\t', "\\t");
     let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(on_one_line))));
@@ -93,15 +93,20 @@ pub fn table(rows: &[Vec<String>]) -> String {
             .trim_end()
             .to_owned()
     };
-    super::progress::printable(&Vec::from_iter(rows.iter().map(line)).join("\n"))
+    printable(&Vec::from_iter(rows.iter().map(line)).join("\n"))
 }
 
-/// A line on standard error.
+/// Replaces the control characters in a text, such as a model's, so that the terminal does not act on them.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{FFFD}")
+}
+
+/// Prints a line on standard error.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// A line on standard output. A reader that has gone away is no failure.
+/// Prints a line on standard output. A closed pipe is not an error.
 pub fn result(text: &str) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

@@ -21,6 +21,6 @@ pub fn main(Arguments { dir, listen }: Arguments) -> Result<(), Failure> {
     let server = Server::bind(&dir, listen.as_deref()).map_err(failure)?;
     let ready = |url: &str| report::result(url).map_err(Failure::report).unwrap_or_default();
     server.run(progress::model, ready).map_err(failure)?;
-    // All is freed by now, except a model that was still loading, on which Metal's exit handlers would abort.
+    // Skips the exit handlers, because Metal's abort if a model is still loading. Everything else is already freed.
     signal_hook::low_level::exit(0)
 }

@@ -28,7 +28,7 @@ pub fn merge(MergeArguments { shards, out, set }: &MergeArguments) -> Result<(),
     report::result(&dir.to_string_lossy())
 }
 
-/// `I/N`, or `auto` for this task's place in a Slurm job array.
+/// Parses `--shard`: `I/N`, or `auto` for this task's place in a Slurm job array.
 pub fn parse(text: &str) -> Result<Shard, String> {
     if text != "auto" {
         return text.parse();

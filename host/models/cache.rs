@@ -11,7 +11,7 @@ use tempfile::TempPath;
 
 use super::Error;
 
-/// A folder under `$TAPLINE_CACHE`, or under `tapline` in the user's cache folder.
+/// Creates and returns the folder `name` under `$TAPLINE_CACHE`, or under `tapline` in the user's cache folder.
 pub fn folder(name: &str) -> Result<PathBuf, Error> {
     let chosen = std::env::var_os("TAPLINE_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
     let root = chosen.or_else(|| Some(dirs::cache_dir()?.join("tapline")));
@@ -20,12 +20,12 @@ pub fn folder(name: &str) -> Result<PathBuf, Error> {
     Ok(folder)
 }
 
-/// Waits until no other process is at work on something of this name, and keeps others out until it is dropped.
+/// Waits for the lock of this name, which is shared between processes. Dropping the file releases it.
 pub(super) fn lock(name: &str) -> Result<File, Error> {
     lock_file(&folder("locks")?.join(name.replace('/', "--")))
 }
 
-/// A lock only saves doing the work twice, so on a file system without locks the work goes ahead.
+/// Locks the file at `path`. A lock only avoids duplicate work, so a file system without locks is no error.
 pub(super) fn lock_file(path: &Path) -> Result<File, Error> {
     let file = File::create(path).map_err(Error::file(path))?;
     if let Err(error) = file.lock() {
@@ -34,13 +34,12 @@ pub(super) fn lock_file(path: &Path) -> Result<File, Error> {
     Ok(file)
 }
 
-/// An empty file beside `path` with a name of its own, which is removed unless it is persisted.
-/// This also removes any that a killed process left there.
-pub(super) fn unfinished(path: &Path) -> Result<TempPath, Error> {
+/// Creates a temporary file in the folder of `path`, and removes old ones that killed processes left there.
+pub(super) fn temporary_beside(path: &Path) -> Result<TempPath, Error> {
     const ABANDONED: Duration = Duration::from_secs(3600);
     let folder = path.parent().unwrap_or(path);
     for entry in fs::read_dir(folder).map_err(Error::file(folder))?.flatten() {
-        let age = entry.metadata().and_then(|about| about.modified()).ok().and_then(|time| time.elapsed().ok());
+        let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
         if entry.path().extension().is_some_and(|it| it == "partial") && age.is_some_and(|age| age > ABANDONED) {
             let _ = fs::remove_file(entry.path());
         }
@@ -50,31 +49,31 @@ pub(super) fn unfinished(path: &Path) -> Result<TempPath, Error> {
     Ok(file.map_err(Error::file(folder))?.into_temp_path())
 }
 
-/// A key that changes whenever one of the files does, without reading them.
-pub(super) fn stamp(files: &[PathBuf]) -> Result<String, Error> {
+/// Returns a key that changes whenever one of the files does, from their paths, sizes and times.
+pub(super) fn fingerprint(files: &[PathBuf]) -> Result<String, Error> {
     let mut hasher = Sha256::new();
     for path in files {
         let real = path.canonicalize().map_err(Error::file(path))?;
-        let about = real.metadata().map_err(Error::file(path))?;
-        let times = (about.mtime(), about.mtime_nsec(), about.ctime(), about.ctime_nsec());
-        hasher.update(format!("{real:?} {} {times:?}\n", about.len()));
+        let metadata = real.metadata().map_err(Error::file(path))?;
+        let times = (metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec());
+        hasher.update(format!("{real:?} {} {times:?}\n", metadata.len()));
     }
     Ok(hex(&hasher.finalize()[..12]))
 }
 
-/// The SHA-256 of the files end to end. It is remembered until one of them changes.
+/// Returns the SHA-256 of the concatenated files. It is cached until one of them changes.
 pub fn sha256(files: &[PathBuf]) -> Result<String, Error> {
     // A cache that cannot be written only costs time.
-    let note = folder("hashes").ok().zip(Some(stamp(files)?)).map(|(folder, stamp)| folder.join(stamp));
-    if let Some(hash) = note.as_ref().and_then(|note| fs::read_to_string(note).ok()).filter(|hash| hash.len() == 64) {
+    let memo = folder("hashes").ok().zip(Some(fingerprint(files)?)).map(|(folder, name)| folder.join(name));
+    if let Some(hash) = memo.as_ref().and_then(|memo| fs::read_to_string(memo).ok()).filter(|hash| hash.len() == 64) {
         return Ok(hash);
     }
     let hash = hash_files(files)?;
-    note.inspect(|note| drop(fs::write(note, &hash)));
+    memo.inspect(|memo| drop(fs::write(memo, &hash)));
     Ok(hash)
 }
 
-/// The same, read anew.
+/// Like [`sha256`], without the cache.
 pub(super) fn hash_files(files: &[impl AsRef<Path>]) -> Result<String, Error> {
     let mut hasher = Sha256::new();
     for path in files.iter().map(AsRef::as_ref) {
@@ -83,7 +82,7 @@ pub(super) fn hash_files(files: &[impl AsRef<Path>]) -> Result<String, Error> {
     Ok(hex(&hasher.finalize()))
 }
 
-/// The SHA-256 of some bytes.
+/// Returns the SHA-256 of some bytes, in hexadecimal.
 pub fn sha256_of(bytes: &[u8]) -> String {
     hex(&Sha256::digest(bytes))
 }

@@ -1,4 +1,4 @@
-//! The ways to name a model.
+//! A model's name, as a user writes it, and the local files that it resolves to.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -55,16 +55,16 @@ impl Source {
 
     fn hub(name: &str) -> Option<Self> {
         let (path, revision) = name.split_once('@').map_or((name, None), |(path, revision)| (path, Some(revision)));
-        // These become paths in the cache.
+        // The parts become paths in the cache, which they must not escape.
         let is_plain = |path: &str| path.split('/').all(|part| !matches!(part, "" | "." | ".."));
         let mut parts = path.splitn(3, '/');
         let repo = format!("{}/{}", parts.next()?, parts.next()?);
         let file = parts.next();
-        let sound = is_plain(path)
+        let is_valid = is_plain(path)
             && revision.is_none_or(is_plain)
             && repo.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.".contains(c))
             && file.is_none_or(|file| file.to_lowercase().ends_with(".gguf"));
-        sound.then(|| Self::Hub { repo, file: file.map(str::to_owned), revision: revision.map(str::to_owned) })
+        is_valid.then(|| Self::Hub { repo, file: file.map(str::to_owned), revision: revision.map(str::to_owned) })
     }
 }
 
@@ -81,7 +81,25 @@ impl fmt::Display for Source {
     }
 }
 
-/// Every part of the split GGUF that `path` belongs to (`NAME-00001-of-00003.gguf`), or just `path`.
+/// A model on the local disk.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Located {
+    /// The GGUF file, or every part of a split one in order.
+    pub files: Vec<PathBuf>,
+    /// The multimodal projector, if the checkpoint had one.
+    pub projector: Option<PathBuf>,
+    /// The commit that it was downloaded from, if it came from the hub.
+    pub commit: Option<String>,
+}
+
+impl Located {
+    /// The file to load: the first part, from which llama.cpp finds the others.
+    pub fn path(&self) -> &Path {
+        &self.files[0]
+    }
+}
+
+/// Returns every part of the split GGUF that `path` belongs to (`NAME-00001-of-00003.gguf`), or just `path`.
 pub(crate) fn parts(path: &Path) -> Vec<PathBuf> {
     let split = || {
         let (rest, count) = path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;

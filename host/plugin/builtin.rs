@@ -4,14 +4,14 @@
 
 use super::Role;
 
-/// A bundled plugin.
+/// A plugin that is compiled into the program.
 #[derive(PartialEq, Eq)]
 pub struct Builtin {
     /// The NAME of `builtin:NAME`.
     pub name: &'static str,
-    /// What it is used as.
+    /// The one interface that it exports.
     pub role: Role,
-    /// What it does.
+    /// Its description in `tapline plugin list`.
     pub about: &'static str,
     pub(super) code: &'static [u8],
 }

@@ -1,4 +1,4 @@
-//! From a file's bytes to a checked, compiled component.
+//! Reads a plugin's WebAssembly, checks its imports and exports, and compiles it.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -7,12 +7,13 @@ use wasmparser::{CanonicalFunction, Parser, Payload};
 use wasmtime::component::{Component, InstancePre};
 
 use super::bindings::{PACKAGE, VERSION, selector, sink, stop};
+use super::declaration::BUILT_FILE;
 use super::sandbox::{Runtime, State};
 use super::{Role, Source};
 
 const MAX_CODE: u64 = 256 << 20;
 
-pub struct Compiled {
+pub struct CompiledPlugin {
     pub pre: InstancePre<State>,
     pub roles: Vec<Role>,
 }
@@ -26,14 +27,12 @@ pub fn read(source: &Source) -> Result<Cow<'static, [u8]>, String> {
     match std::fs::File::open(path).and_then(|file| file.take(MAX_CODE + 1).read_to_end(&mut code)) {
         Ok(length) if length as u64 > MAX_CODE => Err(format!("{source} is larger than {} MiB", MAX_CODE >> 20)),
         Ok(_) => Ok(code.into()),
-        Err(error) if path.ends_with(super::project::OUTPUT) => {
-            Err(format!("{source}: {error}; `tapline plugin build` makes it"))
-        }
+        Err(error) if path.ends_with(BUILT_FILE) => Err(format!("{source}: {error}; `tapline plugin build` makes it")),
         Err(error) => Err(format!("{source}: {error}")),
     }
 }
 
-/// A component as it is, or a core module wrapped into one. An error reads on from the file's name.
+/// Returns a component unchanged, and wraps a core module into one. An error is worded to follow the file's name.
 pub fn as_component(code: &[u8]) -> Result<Cow<'_, [u8]>, String> {
     match code {
         [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
@@ -49,9 +48,9 @@ pub fn as_component(code: &[u8]) -> Result<Cow<'_, [u8]>, String> {
     }
 }
 
-impl Compiled {
-    /// Works on a thread of its own. So it is never a decoding thread, and a file that makes the
-    /// compiler panic is one more error. An error reads on from the file's name.
+impl CompiledPlugin {
+    /// Compiles on a new thread with a large stack, which also turns a panic of the compiler into an error.
+    /// An error is worded to follow the file's name.
     pub fn new(code: &[u8]) -> Result<Self, String> {
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("plugin compiler".into()).stack_size(16 << 20);
@@ -93,7 +92,7 @@ impl Compiled {
     }
 }
 
-/// wasmtime keeps such handles in host memory, outside any limit. No role needs them.
+/// Whether a component creates resources. wasmtime keeps their handles outside any limit, and no role needs them.
 fn makes_resources(component: &[u8]) -> bool {
     Parser::new(0).parse_all(component).flatten().any(|payload| match payload {
         Payload::ComponentCanonicalSection(functions) => {
@@ -103,7 +102,7 @@ fn makes_resources(component: &[u8]) -> bool {
     })
 }
 
-/// Refuses one of our interfaces in a version that we do not implement.
+/// Refuses a `tapline:plugin` interface in a version that this program does not implement.
 fn check_version(interface: &str) -> Result<(), String> {
     let Some((_, version)) = interface.strip_prefix(PACKAGE).and_then(|rest| rest.strip_prefix('/')?.split_once('@'))
     else {

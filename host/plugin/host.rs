@@ -1,52 +1,23 @@
-//! The `host` interface: what a guest can ask of us.
-
-use std::sync::Arc;
+//! The WIT interface `host`: the functions that a plugin can call.
 
 use wasmtime::component::Resource;
 use wasmtime::{Result, ensure, format_err};
 
 use super::Role;
 use super::bindings::host::{self, CaptureInfo, Level, ModelInfo};
+use super::bindings::{PromptView, TokenView};
 use super::sandbox::{State, printable};
-use crate::engine::{Frame, Generated, Outcome};
-use crate::llama::Token;
-use crate::prompt::Prompt;
+use crate::engine::Frame;
 
-pub struct PromptView {
-    pub prompt: Arc<Prompt>,
-    pub outcome: Option<Box<Outcome>>,
-}
-
-pub struct TokenView {
-    position: usize,
-    token: Token,
-    text: String,
-    is_thought: bool,
-    answer: String,
-    frames: Vec<Frame>,
-}
-
-impl From<&Generated<'_>> for TokenView {
-    fn from(&Generated { position, token, piece, is_thought, answer, frames, .. }: &Generated<'_>) -> Self {
-        Self { position, token, text: piece.into(), is_thought, answer: answer.into(), frames: frames.into() }
-    }
-}
-
-/// A guest's `open` has been refused on its behalf.
+/// A trap that is reported as the plugin refusing its configuration, because the pipeline is at fault.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ApiError(pub String);
+pub struct ConfigError(pub String);
 
 impl State {
-    fn capture_info(&self, index: usize) -> CaptureInfo {
-        let capture = &self.scene.captures[index];
-        let layers = capture.layers.iter().map(|layer| layer.map(|layer| layer as u32)).collect();
-        CaptureInfo { name: capture.name.clone(), width: capture.width as u32, layers }
-    }
-
     fn row_of(&self, frame: &Resource<Frame>, index: u32) -> Result<&[f32]> {
         let frame = self.table.get(frame)?;
-        let mut rows = frame.values.chunks(self.scene.captures[frame.capture].width.max(1));
+        let mut rows = frame.values.chunks(self.scene.captures[frame.capture].width.max(1) as usize);
         let count = rows.len();
         rows.nth(index as usize).ok_or_else(|| format_err!("it asked for row {index} of a frame that has {count}"))
     }
@@ -58,29 +29,26 @@ fn little_endian(values: &[f32]) -> Vec<u8> {
 
 impl host::Host for State {
     fn model(&mut self) -> Result<ModelInfo> {
-        let model = &self.scene.model;
-        let [layers, width, vocab, context] =
-            [model.layers, model.width, model.vocab, model.context].map(|size| size as u32);
-        Ok(ModelInfo { architecture: model.architecture.clone(), layers, width, vocab, context })
+        Ok(self.scene.model.clone())
     }
 
     fn captures(&mut self) -> Result<Vec<CaptureInfo>> {
-        Ok(self.shown.iter().map(|&index| self.capture_info(index)).collect())
+        Ok(self.shown.iter().map(|&index| self.scene.captures[index].clone()).collect())
     }
 
     fn watch(&mut self, name: String) -> Result<CaptureInfo> {
         ensure!(self.role == Role::Stop, "only a stop condition can call `watch`");
         let problem = match self.shown.iter().copied().find(|&index| self.scene.captures[index].name == name) {
-            Some(index) if self.scene.captures[index].has_generated => {
+            Some(index) if self.scene.has_generated[index] => {
                 self.watched.extend((!self.watched.contains(&index)).then_some(index));
-                return Ok(self.capture_info(index));
+                return Ok(self.scene.captures[index].clone());
             }
             Some(_) => {
                 "has no frames of generated tokens, so it could never fire; give that capture `tokens: generated` and no `pool`"
             }
             None => "is not among the captures here; a replay has only those saved with their index",
         };
-        Err(ApiError(format!("it watches `{}`, which {problem}", printable(&name))).into())
+        Err(ConfigError(format!("it watches `{}`, which {problem}", printable(&name))).into())
     }
 
     fn log(&mut self, level: Level, message: String) -> Result<()> {
@@ -88,7 +56,7 @@ impl host::Host for State {
     }
 
     fn read_file(&mut self, name: String) -> Result<Result<Vec<u8>, String>> {
-        Ok(self.plugin.0.granted.read(&name))
+        Ok(self.granted.read(&name))
     }
 
     fn append_output(&mut self, name: String, bytes: Vec<u8>) -> Result<Result<(), String>> {
@@ -115,7 +83,7 @@ impl host::HostPrompt for State {
 
     fn outcome(&mut self, prompt: Resource<PromptView>) -> Result<Option<String>> {
         let Some(outcome) = &self.table.get(&prompt)?.outcome else { return Ok(None) };
-        // In a replay it would hold the plugin's own earlier values.
+        // In a replay, `plugins` would hold this plugin's own values from the original run.
         let mut line = serde_json::to_value(outcome)?;
         line.as_object_mut().map(|fields| fields.shift_remove("plugins"));
         Ok(Some(line.to_string()))

@@ -1,14 +1,16 @@
-//! One running guest: calls under a deadline, and failures in words.
+//! One running instance of a plugin. Each call has a deadline, and each failure becomes a readable error.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 
-use wasmtime::component::{Instance as Raw, Resource, ResourceTableError};
+use wasmtime::component::{Instance as ComponentInstance, Resource, ResourceTableError};
 use wasmtime::{Store, Trap};
 
-use super::host::{ApiError, PromptView};
+use super::bindings::PromptView;
+use super::host::ConfigError;
 use super::sandbox::{MAX_HANDLES, Runtime, State, merge, printable};
-use super::{Cause, Error, Plugin};
+use super::{Cause, Error, Plugin, Role, Scene};
 use crate::engine::{Fault, Outcome};
 use crate::prompt::Prompt;
 
@@ -16,7 +18,7 @@ pub struct Instance {
     store: Store<State>,
     /// After a failure the guest's state is unknown, so it is never called again.
     is_broken: bool,
-    /// The prompts that it has been shown and has yet to finish.
+    /// The numbers of the prompts that it has seen and not yet finished.
     open_prompts: HashSet<u64>,
 }
 
@@ -27,17 +29,24 @@ impl From<Error> for Fault {
 }
 
 impl Instance {
-    /// Instantiates a plugin in a store, and finds a role's exports with `load`.
+    /// Instantiates a plugin in a new store, and finds the role's exports with `load`. `shown` are the captures that
+    /// it can see, and `output` is a sink's folder.
     pub fn start<G>(
         plugin: &Plugin,
-        store: wasmtime::Result<Store<State>>,
-        load: impl FnOnce(&mut Store<State>, &Raw) -> wasmtime::Result<G>,
+        role: Role,
+        scene: &Scene,
+        shown: Vec<usize>,
+        output: Option<&Path>,
+        load: impl FnOnce(&mut Store<State>, &ComponentInstance) -> wasmtime::Result<G>,
     ) -> Result<(Self, G), Error> {
-        let store = store.map_err(|error| plugin.error(Cause::Load(format!("{error:#}"))))?;
-        plugin.require(store.data().role)?;
+        let Plugin { declaration, compiled, granted, .. } = plugin;
+        let store =
+            State::store(compiled.pre.engine(), declaration.clone(), granted.clone(), role, scene, shown, output);
+        let store = store.map_err(|error| declaration.error(Cause::Load(format!("{error:#}"))))?;
+        plugin.require(role)?;
         let mut instance = Self { store, is_broken: false, open_prompts: HashSet::new() };
         let guest = instance.call("open", async |store| {
-            let raw = plugin.0.compiled.pre.instantiate_async(&mut *store).await?;
+            let raw = compiled.pre.instantiate_async(&mut *store).await?;
             load(store, &raw)
         })?;
         Ok((instance, guest))
@@ -48,21 +57,21 @@ impl Instance {
     }
 
     pub fn name(&self) -> &str {
-        &self.store.data().plugin.declaration().name
+        &self.store.data().declaration.name
     }
 
-    /// Calls `open` with the configuration. The guest's own error is a refusal.
+    /// Calls `open` with the configuration. An error from the plugin means that it refuses the configuration.
     pub fn open<T>(
         &mut self,
         call: impl AsyncFnOnce(&mut Store<State>, &str) -> wasmtime::Result<Result<T, String>>,
     ) -> Result<T, Error> {
-        let config = self.store.data().plugin.declaration().config.to_string();
+        let config = self.store.data().declaration.config.to_string();
         let opened = self.call("open", async |store| call(store, &config).await)?;
-        opened.map_err(|message| self.break_with(Cause::Refused(printable(&message))))
+        opened.map_err(|message| self.mark_broken(Cause::Refused(printable(&message))))
     }
 
-    /// Calls into the guest with a prompt and one more value on loan.
-    pub fn lend<V: Send + 'static, T>(
+    /// Calls a function that borrows a prompt and one more resource, such as a frame. Both are deleted afterwards.
+    pub fn call_with_prompt<V: Send + 'static, T>(
         &mut self,
         function: &'static str,
         (prompt, outcome): (&Arc<Prompt>, Option<&Outcome>),
@@ -81,13 +90,13 @@ impl Instance {
         })
     }
 
-    /// Makes one call, within its time limit.
+    /// Makes one call within its time limit. `function` is the name for error messages.
     pub fn call<T>(
         &mut self,
         function: &'static str,
         call: impl AsyncFnOnce(&mut Store<State>) -> wasmtime::Result<T>,
     ) -> Result<T, Error> {
-        let limits = self.store.data().plugin.declaration().limits;
+        let limits = self.store.data().declaration.limits;
         let (key, limit) =
             if matches!(function, "open" | "close") { ("close", limits.close) } else { ("call", limits.call) };
         let runtime = Runtime::get()
@@ -96,31 +105,31 @@ impl Instance {
 
         self.store.set_epoch_deadline(1);
         let result = runtime.executor.block_on(async { tokio::time::timeout(limit.0, call(&mut self.store)).await });
-        let last_words = self.store.data().log.last_words();
+        let last_message = self.store.data().log.last_message();
         let problem = match result {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => match error.downcast::<ApiError>() {
-                Ok(ApiError(message)) => return Err(self.break_with(Cause::Refused(message))),
-                Err(error) => explain(&error),
+            Ok(Err(error)) => match error.downcast::<ConfigError>() {
+                Ok(ConfigError(message)) => return Err(self.mark_broken(Cause::Refused(message))),
+                Err(error) => describe_trap(&error),
             },
             Err(_) => format!("it took longer than {limit} (`limits.{key}`)"),
         };
         Err(self.failed(
             function,
-            problem + &last_words.map(|words| format!(". It last said: {words}")).unwrap_or_default(),
+            problem + &last_message.map(|words| format!(". It last said: {words}")).unwrap_or_default(),
         ))
     }
 
-    /// The value of a function whose own error fails the job.
-    pub fn accept<T>(&mut self, function: &'static str, result: Result<T, String>) -> Result<T, Error> {
+    /// Unwraps what the plugin returned. An error from it fails the job.
+    pub fn or_fail<T>(&mut self, function: &'static str, result: Result<T, String>) -> Result<T, Error> {
         result.map_err(|message| self.failed(function, printable(&message)))
     }
 
     pub fn failed(&mut self, function: &'static str, problem: String) -> Error {
-        self.break_with(Cause::Failed { function, problem })
+        self.mark_broken(Cause::Failed { function, problem })
     }
 
-    /// Ends a prompt for a selector or a stop condition, which is told only of one that it has seen.
+    /// Calls `finish` of a selector or a stop condition, if it has seen the prompt, and collects what it attached.
     pub fn finish(
         &mut self,
         prompt: &Arc<Prompt>,
@@ -128,27 +137,27 @@ impl Instance {
         call: impl AsyncFnOnce(&mut Store<State>, Resource<PromptView>) -> wasmtime::Result<()>,
     ) -> Result<(), Error> {
         if self.open_prompts.contains(&outcome.prompt) && !self.is_broken {
-            self.lend("finish", (prompt, None), (), async |store, prompt, _| call(store, prompt).await)?;
+            self.call_with_prompt("finish", (prompt, None), (), async |store, prompt, _| call(store, prompt).await)?;
         }
-        self.hand_over(outcome);
+        self.collect_attachments(outcome);
         Ok(())
     }
 
     /// Forgets a prompt, and puts what was attached to it into its outcome.
-    pub fn hand_over(&mut self, outcome: &mut Outcome) {
+    pub fn collect_attachments(&mut self, outcome: &mut Outcome) {
         self.open_prompts.remove(&outcome.prompt);
         if let Some(value) = self.store.data_mut().attached.take(outcome.prompt) {
             merge(outcome.plugins.entry(self.name()).or_insert(serde_json::Value::Null), value);
         }
     }
 
-    fn break_with(&mut self, cause: Cause) -> Error {
+    fn mark_broken(&mut self, cause: Cause) -> Error {
         self.is_broken = true;
-        self.store.data().plugin.error(cause)
+        self.store.data().declaration.error(cause)
     }
 }
 
-fn explain(error: &wasmtime::Error) -> String {
+fn describe_trap(error: &wasmtime::Error) -> String {
     match (error.downcast_ref::<Trap>(), error.downcast_ref::<ResourceTableError>()) {
         (Some(Trap::StackOverflow), _) => "it overflowed its stack".into(),
         (Some(Trap::UnreachableCodeReached), _) => "it panicked".into(),

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::Role;
-use super::component::{Compiled, as_component};
+use super::component::{CompiledPlugin, as_component};
+use super::declaration::BUILT_FILE;
 
-/// What [`build`] writes into a project's folder.
-pub const OUTPUT: &str = "plugin.wasm";
-
-/// The best first: with WASI, Rust's own files and printing work.
+/// In order of preference: with WASI, `std::fs` and `println!` work.
 const TARGETS: [&str; 2] = ["wasm32-wasip2", "wasm32-unknown-unknown"];
 
 const NO_RUST: &str = "building a Rust plugin takes Rust with a WebAssembly target. With rustup (https://rustup.rs):\n    \
@@ -33,7 +31,7 @@ pub enum Language {
 /// Why a project could not be started or built.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The folder is the wrong one.
+    /// The folder is not empty when starting a project, or holds no project when building.
     #[error("{0}")]
     Folder(String),
     /// A tool is missing or has failed, or a file could not be written.
@@ -78,7 +76,7 @@ pub fn create(folder: &Path, role: Role, language: Language) -> Result<(), Error
     )
 }
 
-/// Builds a project into its `plugin.wasm`, which is replaced at once and only by a plugin that
+/// Builds a project into its `plugin.wasm`, which is replaced atomically and only by a plugin that
 /// loads. The tools' own messages go to standard error. Building runs the project's code unsandboxed.
 pub fn build(folder: &Path) -> Result<PathBuf, Error> {
     let scripts: Vec<_> = Role::ALL.into_iter().filter(|role| folder.join(format!("{role}.py")).exists()).collect();
@@ -95,9 +93,9 @@ pub fn build(folder: &Path) -> Result<PathBuf, Error> {
     };
     let unusable = |problem| Error::Failed(format!("what was built {problem}"));
     let component = as_component(&code).map_err(unusable)?;
-    Compiled::new(&component).map_err(unusable)?;
+    CompiledPlugin::new(&component).map_err(unusable)?;
 
-    let (path, unfinished) = (folder.join(OUTPUT), folder.join(format!(".{OUTPUT}.partial")));
+    let (path, unfinished) = (folder.join(BUILT_FILE), folder.join(format!(".{BUILT_FILE}.partial")));
     fs::write(&unfinished, &component).and_then(|()| fs::rename(&unfinished, &path)).map_err(io_failure(&path))?;
     Ok(path)
 }
@@ -136,7 +134,7 @@ fn build_rust(folder: &Path) -> Result<Vec<u8>, Error> {
 
 fn build_python(folder: &Path, role: Role) -> Result<Vec<u8>, Error> {
     let scratch = tempfile::tempdir().map_err(io_failure(&std::env::temp_dir()))?;
-    let built = scratch.path().join(OUTPUT);
+    let built = scratch.path().join(BUILT_FILE);
     let mut tool = Command::new("componentize-py");
     tool.args([
         "--quiet",
@@ -152,7 +150,7 @@ fn build_python(folder: &Path, role: Role) -> Result<Vec<u8>, Error> {
     fs::read(&built).map_err(io_failure(&built))
 }
 
-/// A tool's standard output. `advice` is the error if there is no such tool.
+/// Runs a tool and returns its standard output. `advice` is the error if the tool is not installed.
 fn run(command: &mut Command, advice: &str) -> Result<String, Error> {
     let tool = PathBuf::from(command.get_program());
     match command.stderr(Stdio::inherit()).output() {

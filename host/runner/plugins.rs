@@ -65,8 +65,7 @@ impl Plugins {
                 }
                 Role::Selector => {
                     let selector = plugin.selector(&scene, captures[0])?;
-                    scene.captures[captures[0]].has_generated |=
-                        selector.selects_generated() && !is_pooled(captures[0]);
+                    scene.has_generated[captures[0]] |= selector.selects_generated() && !is_pooled(captures[0]);
                     parts.selectors.push((captures[0], Box::new(selector)));
                 }
                 Role::Stop => parts.stops.push(Box::new(plugin.stop(&scene, captures)?)),
@@ -77,7 +76,7 @@ impl Plugins {
             Ok(())
         };
         pipeline.wiring().uses.iter().try_for_each(&mut open).map_err(|error| blame(pipeline, error))?;
-        Ok(Opened { parts, has_generated: scene.captures.iter().map(|capture| capture.has_generated).collect() })
+        Ok(Opened { parts, has_generated: scene.has_generated })
     }
 
     /// Opens them all and drops them, which finds one that refuses its configuration.
@@ -146,15 +145,15 @@ pub fn recorded_sinks(
 
 /// What plugins are told of a run, live or replayed.
 pub fn scene(model: &ModelInfo, captures: &IndexMap<String, CaptureInfo>) -> Scene {
-    let ModelInfo { layers, width, vocab, context, .. } = *model;
+    let [layers, width, vocab, context] = [model.layers, model.width, model.vocab, model.context].map(|it| it as u32);
     let capture = |(name, info): (&String, &CaptureInfo)| CaptureView {
         name: name.clone(),
-        width: info.shape[2] as usize,
-        layers: info.rows.iter().map(|row| row.layer).collect(),
-        has_generated: info.has_generated,
+        width: info.shape[2] as u32,
+        layers: info.rows.iter().map(|row| row.layer.map(|layer| layer as u32)).collect(),
     };
     let model = ModelView { architecture: model.architecture.clone(), layers, width, vocab, context };
-    Scene { model, captures: captures.iter().map(capture).collect() }
+    let has_generated = captures.values().map(|info| info.has_generated).collect();
+    Scene { model, captures: captures.iter().map(capture).collect(), has_generated }
 }
 
 /// Points at the key at fault, unless the guest itself broke.

@@ -14,16 +14,20 @@ const TEXTS: [(&str, &str); 2] = [
 ];
 
 pub fn recording() -> Recording {
-    let model = ModelView { architecture: "made-up".into(), layers: 4, width: WIDTH, vocab: 1000, context: 64 };
+    let model = ModelView { architecture: "made-up".into(), layers: 4, width: WIDTH as u32, vocab: 1000, context: 64 };
     let capture =
-        CaptureView { name: "resid".into(), width: WIDTH, layers: LAYERS.map(Some).into(), has_generated: true };
+        CaptureView { name: "resid".into(), width: WIDTH as u32, layers: LAYERS.map(|it| Some(it as u32)).into() };
     let prompts = (0..).zip(TEXTS).scan(0, |start, (number, (prompt, answer))| {
         let (mut outcome, frames) = recorded(number, prompt, answer);
         outcome.frames.insert("resid".into(), (*start, frames.len() as u64));
         *start += frames.len() as u64;
         Some(Ok((outcome, frames)))
     });
-    Recording { scene: Scene { model, captures: vec![capture] }, stored: vec![0], prompts: Box::new(prompts) }
+    Recording {
+        scene: Scene { model, captures: vec![capture], has_generated: vec![true] },
+        stored: vec![0],
+        prompts: Box::new(prompts),
+    }
 }
 
 fn recorded(number: u64, prompt: &str, answer: &str) -> (Outcome, Vec<Frame>) {

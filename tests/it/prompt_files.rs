@@ -166,6 +166,34 @@ fn a_broken_file_is_refused_by_line_before_anything_runs() {
 }
 
 #[test]
+fn text_is_decoded_across_buffers_and_a_bad_byte_names_its_line() {
+    use std::io::Write;
+
+    let work = Work::new();
+    let read = |name: &str, bytes: &[u8]| {
+        let input = tapline::internal::Input::of_file(&work.write(name, bytes), &["text".into()])?;
+        input.records().map(|record| record.map(|record| record.columns["text"].clone())).collect::<Result<Vec<_>, _>>()
+    };
+    let gzip = |bytes: &[u8]| {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    };
+    let encode = |text: &str| [text.into(), utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)];
+
+    // A gzip member for each byte, so that every character and the byte order mark arrive in pieces.
+    for bytes in encode("\u{FEFF}🌊é\n歪") {
+        assert_eq!(read("a.txt.gz", &Vec::from_iter(bytes.chunks(1).flat_map(gzip))).unwrap(), ["🌊é", "歪"]);
+    }
+    let line = "🌊é歪".repeat(100);
+    for mut bytes in encode(&format!("\u{FEFF}{}🌊", format!("{line}\n").repeat(2000))) {
+        assert_eq!(read("a.txt", &bytes).unwrap()[..2000], vec![line.as_str(); 2000]);
+        bytes.pop();
+        assert_mentions(&read("a.txt", &bytes).unwrap_err().to_string(), &["a.txt, line 2001: the text is not UTF-"]);
+    }
+}
+
+#[test]
 fn a_row_that_gives_no_prompt_says_why() {
     let work = Work::with_tiny_model();
     let rows = [

@@ -11,53 +11,52 @@ use reqwest::{StatusCode, Url};
 
 use super::settings;
 
-/// The waits before each retry, in seconds.
-const WAITS: [u64; 5] = [1, 2, 4, 8, 8];
-/// A server that asks for a longer wait is not waited for.
+/// The seconds to wait before each retry. The request fails after the last.
+const DELAYS: [u64; 5] = [1, 2, 4, 8, 8];
+/// The request fails if the server asks for a wait of more seconds than this.
 const LONGEST_WAIT: u64 = 600;
 /// The hub's CDN refuses to send over 50 GB in one answer.
 const LONGEST_RANGE: u64 = 10 << 30;
 
-/// What the hub says of a file.
-pub struct Entry {
+/// The hub's metadata for one file.
+pub struct RemoteFile {
     pub commit: String,
-    /// Names its content. For a large file it is the SHA-256.
+    /// Identifies the content. For a large file it is the SHA-256.
     pub etag: String,
     pub size: Option<u64>,
 }
 
-/// Why a request did not succeed.
-pub enum Failure {
-    /// The commit has no such file. It is named if the hub itself said so, and not a mirror or a proxy.
-    NoFile {
+pub enum FetchError {
+    /// There is no such file. `commit` is set if the hub itself said so, and None for a mirror or a proxy.
+    NotFound {
         commit: Option<String>,
     },
-    /// It may pass. The server may have said how many seconds that takes.
-    Passing {
+    /// A retry may succeed. `wait` is the number of seconds that the server asked for.
+    Transient {
         cause: String,
         wait: Option<u64>,
     },
-    Lasting(String),
+    Permanent(String),
 }
 
-impl Failure {
-    pub fn passing(error: &dyn std::error::Error) -> Self {
+impl FetchError {
+    pub fn transient(error: &dyn std::error::Error) -> Self {
         let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-        Self::Passing { cause: root.to_string(), wait: None }
+        Self::Transient { cause: root.to_string(), wait: None }
     }
 }
 
-/// Counts the failures in a row of one request.
+/// Counts the consecutive failures of one request.
 #[derive(Default)]
 pub struct Retries(usize);
 
 impl Retries {
     /// Waits if the failure is worth another try, and else returns it.
-    pub fn wait(&mut self, file: &str, failure: Failure) -> Result<(), Failure> {
-        let Failure::Passing { cause, wait } = failure else { return Err(failure) };
-        let Some(seconds) = WAITS.get(self.0).map(|&usual| wait.unwrap_or(usual)).filter(|&it| it <= LONGEST_WAIT)
+    pub fn wait(&mut self, file: &str, failure: FetchError) -> Result<(), FetchError> {
+        let FetchError::Transient { cause, wait } = failure else { return Err(failure) };
+        let Some(seconds) = DELAYS.get(self.0).map(|&usual| wait.unwrap_or(usual)).filter(|&it| it <= LONGEST_WAIT)
         else {
-            return Err(Failure::Lasting(format!("{cause}, after {} tries", self.0 + 1)));
+            return Err(FetchError::Permanent(format!("{cause}, after {} tries", self.0 + 1)));
         };
         self.0 += 1;
         tracing::warn!("cannot get {file} from the hub: {cause}; trying again in {seconds} s");
@@ -66,21 +65,24 @@ impl Retries {
     }
 }
 
-/// It touches nothing until its first request.
+/// The HTTP clients. Each is built on first use, so a cached model needs no network or TLS setup.
 #[derive(Default)]
 pub struct Client {
-    asking: OnceCell<blocking::Client>,
-    fetching: OnceCell<blocking::Client>,
+    metadata_client: OnceCell<blocking::Client>,
+    download_client: OnceCell<blocking::Client>,
 }
 
 impl Client {
-    pub fn entry(&self, repo: &str, revision: &str, file: &str) -> Result<Entry, Failure> {
-        // The redirect to the CDN has the headers that we want. One within the hub is for a renamed repository.
+    /// Asks for a file's commit, ETag and size, with retries.
+    pub fn metadata(&self, repo: &str, revision: &str, file: &str) -> Result<RemoteFile, FetchError> {
+        // The redirect to the CDN carries the metadata, so it is not followed. A renamed repository redirects
+        // within the hub.
         let within_hub = Policy::custom(|attempt| match attempt.previous() {
             [first, rest @ ..] if rest.len() < 10 && first.origin() == attempt.url().origin() => attempt.follow(),
             _ => attempt.stop(),
         });
-        let (client, url) = (made(&self.asking, within_hub, "HF_HUB_ETAG_TIMEOUT")?, url(repo, revision, file)?);
+        let (client, url) =
+            (get_or_build(&self.metadata_client, within_hub, "HF_HUB_ETAG_TIMEOUT")?, url(repo, revision, file)?);
         let mut retries = Retries::default();
         let response = loop {
             match send(client.head(url.clone())) {
@@ -94,11 +96,11 @@ impl Client {
         let size = header(headers, "x-linked-size")
             .or(header(headers, "content-length").filter(|_| !headers.contains_key(LOCATION)));
         let (commit, etag) = commit(headers).zip(etag).ok_or_else(|| {
-            Failure::Lasting(
+            FetchError::Permanent(
                 "the answer names no commit and ETag, so it is not the hub's; check HF_ENDPOINT and any proxy".into(),
             )
         })?;
-        Ok(Entry { commit, etag: etag.to_owned(), size: size.and_then(|size| size.parse().ok()) })
+        Ok(RemoteFile { commit, etag: etag.to_owned(), size: size.and_then(|size| size.parse().ok()) })
     }
 
     /// Asks once for a file's bytes from `start`. Returns the offset at which the answer begins, and the answer.
@@ -106,12 +108,12 @@ impl Client {
         &self,
         repo: &str,
         file: &str,
-        entry: &Entry,
+        remote: &RemoteFile,
         start: u64,
-    ) -> Result<(u64, impl Read + use<>), Failure> {
-        let client = made(&self.fetching, Policy::default(), "HF_HUB_DOWNLOAD_TIMEOUT")?;
-        let mut request = client.get(url(repo, &entry.commit, file)?);
-        if let Some(size) = entry.size.filter(|&size| start > 0 || size > LONGEST_RANGE) {
+    ) -> Result<(u64, impl Read + use<>), FetchError> {
+        let client = get_or_build(&self.download_client, Policy::default(), "HF_HUB_DOWNLOAD_TIMEOUT")?;
+        let mut request = client.get(url(repo, &remote.commit, file)?);
+        if let Some(size) = remote.size.filter(|&size| start > 0 || size > LONGEST_RANGE) {
             request = request.header(RANGE, format!("bytes={start}-{}", size.min(start + LONGEST_RANGE) - 1));
         }
         let response = send(request)?;
@@ -120,30 +122,32 @@ impl Client {
         let (offset, length) = (range.and_then(|(first, _)| first.parse().ok()), response.content_length());
         match response.status() {
             StatusCode::PARTIAL_CONTENT if offset == Some(start) => Ok((start, response)),
-            StatusCode::OK if entry.size.zip(length).is_none_or(|(size, length)| size == length) => Ok((0, response)),
-            // Such as a proxy's own page.
-            status => Err(Failure::Passing { cause: format!("the answer ({status}) is not the file"), wait: None }),
+            StatusCode::OK if remote.size.zip(length).is_none_or(|(size, length)| size == length) => Ok((0, response)),
+            // For example, a proxy's own page.
+            status => {
+                Err(FetchError::Transient { cause: format!("the answer ({status}) is not the file"), wait: None })
+            }
         }
     }
 }
 
-/// The timeout is for connecting and for each read, and not for the whole of a download.
-fn made<'a>(
+/// `timeout` names an environment variable. It applies to connecting and to each read, not to a whole download.
+fn get_or_build<'a>(
     cell: &'a OnceCell<blocking::Client>,
     policy: Policy,
     timeout: &str,
-) -> Result<&'a blocking::Client, Failure> {
+) -> Result<&'a blocking::Client, FetchError> {
     if let Some(client) = cell.get() {
         return Ok(client);
     }
     let builder = blocking::Client::builder().user_agent(concat!("tapline/", env!("CARGO_PKG_VERSION")));
     let client = builder.redirect(policy).timeout(settings::timeout(timeout)).build();
-    let client = client.map_err(|error| Failure::Lasting(format!("cannot set up a connection: {error}")))?;
+    let client = client.map_err(|error| FetchError::Permanent(format!("cannot set up a connection: {error}")))?;
     Ok(cell.get_or_init(|| client))
 }
 
-fn url(repo: &str, revision: &str, file: &str) -> Result<Url, Failure> {
-    let wrong = || Failure::Lasting("HF_ENDPOINT is no URL such as https://host".into());
+fn url(repo: &str, revision: &str, file: &str) -> Result<Url, FetchError> {
+    let wrong = || FetchError::Permanent("HF_ENDPOINT is no URL such as https://host".into());
     let mut url =
         Url::parse(&settings::endpoint()).ok().filter(|url| url.scheme().starts_with("http")).ok_or_else(wrong)?;
     let parts = repo.split('/').chain(["resolve", revision]).chain(file.split('/'));
@@ -151,38 +155,40 @@ fn url(repo: &str, revision: &str, file: &str) -> Result<Url, Failure> {
     Ok(url)
 }
 
-fn send(mut request: RequestBuilder) -> Result<Response, Failure> {
+fn send(mut request: RequestBuilder) -> Result<Response, FetchError> {
     if let Some(token) = settings::token() {
         request = request.bearer_auth(token);
     }
     let response = request.header("accept-encoding", "identity").send().map_err(|error| match error {
-        _ if error.is_builder() => Failure::Lasting("the token has a character that cannot be sent".into()),
-        _ => Failure::passing(&error),
+        _ if error.is_builder() => FetchError::Permanent("the token has a character that cannot be sent".into()),
+        _ => FetchError::transient(&error),
     })?;
     let (status, headers) = (response.status(), response.headers());
-    let said = header(headers, "x-error-message").map(|message| format!(": {message}")).unwrap_or_default();
-    let cause = format!("the server answered {status}{said}");
+    let detail = header(headers, "x-error-message").map(|message| format!(": {message}")).unwrap_or_default();
+    let cause = format!("the server answered {status}{detail}");
     Err(match (status.as_u16(), header(headers, "x-error-code")) {
         _ if !status.is_client_error() && !status.is_server_error() => return Ok(response),
-        (408 | 429 | 500 | 502..=504, _) => Failure::Passing { cause, wait: asked_wait(headers) },
-        (_, Some("RevisionNotFound")) => Failure::Lasting("the repository has no such branch, tag or commit".into()),
-        (_, Some("GatedRepo")) => {
-            Failure::Lasting("the repository is gated; accept its terms on the hub, and set HF_TOKEN".into())
+        (408 | 429 | 500 | 502..=504, _) => FetchError::Transient { cause, wait: requested_delay(headers) },
+        (_, Some("RevisionNotFound")) => {
+            FetchError::Permanent("the repository has no such branch, tag or commit".into())
         }
-        (_, Some("RepoNotFound")) | (401, _) | (403, None) => Failure::Lasting(format!(
+        (_, Some("GatedRepo")) => {
+            FetchError::Permanent("the repository is gated; accept its terms on the hub, and set HF_TOKEN".into())
+        }
+        (_, Some("RepoNotFound")) | (401, _) | (403, None) => FetchError::Permanent(format!(
             "the repository does not exist, or is private or gated; check its name, and set HF_TOKEN ({cause})"
         )),
-        (404, Some("EntryNotFound")) => Failure::NoFile { commit: commit(headers) },
-        (404, None) => Failure::NoFile { commit: None },
-        _ => Failure::Lasting(cause),
+        (404, Some("EntryNotFound")) => FetchError::NotFound { commit: commit(headers) },
+        (404, None) => FetchError::NotFound { commit: None },
+        _ => FetchError::Permanent(cause),
     })
 }
 
-/// The seconds in `RateLimit: "api";r=0;t=55`, or else in `Retry-After`.
-fn asked_wait(headers: &HeaderMap) -> Option<u64> {
+/// Returns the seconds in `RateLimit: "api";r=0;t=55`, or else in `Retry-After`.
+fn requested_delay(headers: &HeaderMap) -> Option<u64> {
     let fields = Vec::from_iter(header(headers, "ratelimit").unwrap_or_default().split([';', ',']).map(str::trim));
     let reset = fields.iter().find_map(|field| field.strip_prefix("t=")).filter(|_| fields.contains(&"r=0"));
-    // The time is rounded down.
+    // The server rounds the time down.
     let reset = reset.and_then(|seconds| seconds.parse::<u64>().ok()?.checked_add(1));
     reset.or_else(|| header(headers, RETRY_AFTER.as_str())?.parse().ok())
 }
@@ -195,7 +201,7 @@ fn commit(headers: &HeaderMap) -> Option<String> {
     header(headers, "x-repo-commit").filter(|commit| is_file_name(commit)).map(str::to_owned)
 }
 
-/// A commit and an ETag become names in the cache.
+/// Whether a commit or an ETag is safe to use as a file name in the cache.
 pub fn is_file_name(name: &str) -> bool {
     (1..200).contains(&name.len()) && !name.starts_with('.') && !name.contains(['/', '\\'])
 }

@@ -1,4 +1,4 @@
-//! Files of one repository on the Hugging Face hub, through the standard cache.
+//! Gets the files of a repository on the Hugging Face hub, through the cache that `huggingface_hub` also uses.
 
 mod client;
 mod download;
@@ -7,10 +7,10 @@ mod store;
 
 use std::path::{Path, PathBuf};
 
-use self::client::{Client, Entry, Failure};
+use self::client::{Client, FetchError, RemoteFile};
 use self::download::Download;
-use self::store::Store;
-use super::import::Files;
+use self::store::HubCache;
+use super::import::CheckpointFiles;
 use super::{Error, OnProgress, cache, source};
 
 pub(super) struct Repo<'a> {
@@ -20,14 +20,14 @@ pub(super) struct Repo<'a> {
     commit: Option<String>,
     first_file: String,
     client: Client,
-    store: Store,
+    store: HubCache,
     progress: &'a OnProgress,
 }
 
 impl<'a> Repo<'a> {
     pub fn open(name: &'a str, revision: Option<&'a str>, progress: &'a OnProgress) -> Result<Self, Error> {
         let cache = settings::cache().ok_or_else(|| Error::Source("there is no cache folder; set HF_HOME".into()))?;
-        let (revision, store) = (revision.unwrap_or("main"), Store::new(&cache, name));
+        let (revision, store) = (revision.unwrap_or("main"), HubCache::new(&cache, name));
         Ok(Self { name, revision, commit: None, first_file: String::new(), client: Client::default(), store, progress })
     }
 
@@ -35,80 +35,80 @@ impl<'a> Repo<'a> {
         self.commit
     }
 
-    /// Every part of a GGUF.
+    /// Returns the local path of every part of a GGUF.
     pub fn gguf(&mut self, file: &str) -> Result<Vec<PathBuf>, Error> {
         let parts = source::parts(Path::new(file));
         parts.iter().map(|part| self.require(&part.to_string_lossy())).collect()
     }
 
-    /// A file in tapline's own cache that is about a file of the repository at a revision.
-    fn own_note(&self, kind: &str, revision: &str, file: &str) -> Option<PathBuf> {
+    /// Returns the path in tapline's own cache that records a fact of this kind about a file at a revision.
+    fn own_marker(&self, kind: &str, revision: &str, file: &str) -> Option<PathBuf> {
         Some(cache::folder(kind).ok()?.join(format!("{}--{revision}--{file}", self.name).replace('/', "--")))
     }
 
-    /// Fixes the commit to the one at which the first file is cached, if it is. Our own record comes first, since
-    /// Python moves the cache's whenever it fetches.
+    /// Pins a commit at which `file` is cached, if there is one. The commit that tapline used before comes first,
+    /// since `huggingface_hub` moves the shared cache's ref whenever it fetches.
     fn use_cached_commit(&mut self, file: &str) {
-        let first_used = self.own_note("commits", self.revision, file).and_then(|note| store::read_commit(&note));
+        let first_used = self.own_marker("commits", self.revision, file).and_then(|marker| store::read_commit(&marker));
         let known = [first_used, self.store.commit_of(self.revision), Some(self.revision.to_owned())];
         if let Some(commit) = known.into_iter().flatten().find(|commit| self.store.path(commit, file).exists()) {
-            self.fix_commit(commit, file);
+            self.pin_commit(commit, file);
         }
     }
 
-    fn fix_commit(&mut self, commit: String, file: &str) {
-        let note = self.own_note("commits", self.revision, file);
-        if let Some(note) = note.filter(|note| store::read_commit(note).as_ref() != Some(&commit)) {
-            store::note(&note, &commit);
+    fn pin_commit(&mut self, commit: String, file: &str) {
+        let marker = self.own_marker("commits", self.revision, file);
+        if let Some(marker) = marker.filter(|marker| store::read_commit(marker).as_ref() != Some(&commit)) {
+            store::write_marker(&marker, &commit);
         }
         (self.commit, self.first_file) = (Some(commit), file.to_owned());
     }
 
     fn is_known_absent(&self, file: &str) -> bool {
         self.commit.as_ref().is_some_and(|commit| {
-            self.store.absence_note(commit, file).exists()
-                || self.own_note("absent", commit, file).is_some_and(|it| it.exists())
+            self.store.absence_marker(commit, file).exists()
+                || self.own_marker("absent", commit, file).is_some_and(|it| it.exists())
         })
     }
 
-    fn fetch(&mut self, file: &str) -> Result<PathBuf, Failure> {
-        let entry = self.client.entry(self.name, self.commit.as_deref().unwrap_or(self.revision), file)?;
+    fn fetch(&mut self, file: &str) -> Result<PathBuf, FetchError> {
+        let remote = self.client.metadata(self.name, self.commit.as_deref().unwrap_or(self.revision), file)?;
         // A mirror may answer for the branch's head, whatever commit is asked for.
-        if let Some(commit) = self.commit.as_ref().filter(|commit| **commit != entry.commit) {
-            return Err(Failure::Lasting(format!(
+        if let Some(commit) = self.commit.as_ref().filter(|commit| **commit != remote.commit) {
+            return Err(FetchError::Permanent(format!(
                 "commit {commit} was asked for, and the server has {}",
-                entry.commit
+                remote.commit
             )));
         }
-        self.save(&entry, file)?;
+        self.save(&remote, file)?;
         if self.commit.is_none() {
-            self.store.note_commit(self.revision, &entry.commit);
-            self.fix_commit(entry.commit.clone(), file);
+            self.store.record_commit(self.revision, &remote.commit);
+            self.pin_commit(remote.commit.clone(), file);
         }
-        Ok(self.store.path(&entry.commit, file))
+        Ok(self.store.path(&remote.commit, file))
     }
 
-    fn save(&self, entry: &Entry, file: &str) -> Result<(), Failure> {
+    fn save(&self, remote: &RemoteFile, file: &str) -> Result<(), FetchError> {
         let unwritable =
-            |error: &dyn std::fmt::Display| Failure::Lasting(format!("cannot write the hub's cache: {error}"));
-        let (blob, lock) = self.store.blob(entry).map_err(|error| unwritable(&error))?;
+            |error: &dyn std::fmt::Display| FetchError::Permanent(format!("cannot write the hub's cache: {error}"));
+        let (blob, lock) = self.store.blob(remote).map_err(|error| unwritable(&error))?;
         let _lock = cache::lock_file(&lock).map_err(|error| unwritable(&error))?;
-        let is_whole = |length| match entry.size {
+        let is_complete = |length| match remote.size {
             Some(size) => size == length,
-            None => !store::looks_spoiled(&self.store.path(&entry.commit, file)),
+            None => !store::looks_like_error_page(&self.store.path(&remote.commit, file)),
         };
-        if !blob.metadata().is_ok_and(|about| is_whole(about.len())) {
-            Download { client: &self.client, repo: self.name, file, entry, progress: self.progress }.save(&blob)?;
+        if !blob.metadata().is_ok_and(|metadata| is_complete(metadata.len())) {
+            Download { client: &self.client, repo: self.name, file, remote, progress: self.progress }.save(&blob)?;
         }
-        self.store.link(entry, file).map_err(|error| unwritable(&error))
+        self.store.link(remote, file).map_err(|error| unwritable(&error))
     }
 
-    /// A bare 404 is how a mirror says that there is no such file, and how a broken proxy answers anything. So it is
-    /// believed only if a file that exists gets another answer, and it stays out of the cache that others share.
+    /// Checks a 404 that lacks the hub's headers. A mirror sends it for a missing file, but a broken proxy sends it for
+    /// every file. It is believed only if a file that exists gets another answer, and is kept out of the shared cache.
     fn confirm_absence(&self, file: &str) -> Result<(), Error> {
         let Some(commit) = &self.commit else { return Ok(()) };
-        match self.client.entry(self.name, commit, &self.first_file) {
-            Ok(_) => self.own_note("absent", commit, file).iter().for_each(|note| store::note(note, "")),
+        match self.client.metadata(self.name, commit, &self.first_file) {
+            Ok(_) => self.own_marker("absent", commit, file).iter().for_each(|marker| store::write_marker(marker, "")),
             Err(_) => {
                 return Err(self.failure(
                     file,
@@ -124,13 +124,13 @@ impl<'a> Repo<'a> {
     }
 }
 
-impl Files for Repo<'_> {
+impl CheckpointFiles for Repo<'_> {
     fn find(&mut self, file: &str) -> Result<Option<PathBuf>, Error> {
         if self.commit.is_none() {
             self.use_cached_commit(file);
         }
         match self.commit.as_ref().map(|commit| self.store.path(commit, file)).filter(|path| path.exists()) {
-            Some(path) if !store::looks_spoiled(&path) => return Ok(Some(path)),
+            Some(path) if !store::looks_like_error_page(&path) => return Ok(Some(path)),
             Some(path) if settings::is_offline() => {
                 return Err(Error::damaged(
                     &path,
@@ -142,19 +142,19 @@ impl Files for Repo<'_> {
         }
         match self.fetch(file) {
             Ok(path) => Ok(Some(path)),
-            Err(Failure::NoFile { commit: Some(commit) }) => {
-                store::note(&self.store.absence_note(&commit, file), "");
+            Err(FetchError::NotFound { commit: Some(commit) }) => {
+                store::write_marker(&self.store.absence_marker(&commit, file), "");
                 Ok(None)
             }
-            Err(Failure::NoFile { commit: None }) => self.confirm_absence(file).map(|()| None),
-            Err(Failure::Passing { cause, .. } | Failure::Lasting(cause)) => Err(self.failure(file, cause)),
+            Err(FetchError::NotFound { commit: None }) => self.confirm_absence(file).map(|()| None),
+            Err(FetchError::Transient { cause, .. } | FetchError::Permanent(cause)) => Err(self.failure(file, cause)),
         }
     }
 
-    /// A file that must be there is asked for again, in case the answer on record was a proxy's mistake.
+    /// Asks again for a file that tapline has recorded as missing, in case that was a proxy's mistake.
     fn require(&mut self, file: &str) -> Result<PathBuf, Error> {
-        let note = self.commit.as_ref().and_then(|commit| self.own_note("absent", commit, file));
-        note.inspect(|note| drop(std::fs::remove_file(note)));
+        let marker = self.commit.as_ref().and_then(|commit| self.own_marker("absent", commit, file));
+        marker.inspect(|marker| drop(std::fs::remove_file(marker)));
         self.find(file)?.ok_or_else(|| self.missing(file))
     }
 

@@ -1,4 +1,4 @@
-//! The variables that Python's `huggingface_hub` reads.
+//! The environment variables that Python's `huggingface_hub` reads.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub fn is_offline() -> bool {
     is_on("HF_HUB_OFFLINE")
 }
 
-/// From the environment, or else the one that `hf auth login` saved.
+/// Returns the access token from the environment, or else the one that `hf auth login` saved.
 pub fn token() -> Option<String> {
     let saved = || std::fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?).ok();
     let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(saved)?;

@@ -4,17 +4,17 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::client::{Entry, is_file_name};
+use super::client::{RemoteFile, is_file_name};
 
 /// No error page is this large.
 const LARGEST_PAGE: u64 = 1 << 20;
 
-pub struct Store {
+pub struct HubCache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Store {
+impl HubCache {
     pub fn new(cache: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
         Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
@@ -25,10 +25,10 @@ impl Store {
         read_commit(&self.folder.join("refs").join(revision))
     }
 
-    /// Records that, unless another is on record. Moving it would hide the cached files of that one.
-    pub fn note_commit(&self, revision: &str, commit: &str) {
+    /// Records a revision's commit, unless it has one. Changing it would hide the files cached for the old commit.
+    pub fn record_commit(&self, revision: &str, commit: &str) {
         if revision != commit && self.commit_of(revision).is_none() {
-            note(&self.folder.join("refs").join(revision), commit);
+            write_marker(&self.folder.join("refs").join(revision), commit);
         }
     }
 
@@ -36,22 +36,22 @@ impl Store {
         self.folder.join("snapshots").join(commit).join(file)
     }
 
-    /// Exists if the hub has said that the commit has no such file.
-    pub fn absence_note(&self, commit: &str, file: &str) -> PathBuf {
+    /// Returns the path that exists if the hub has said that the commit has no such file.
+    pub fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// The file that holds an entry's bytes, and the one to lock while writing it.
-    pub fn blob(&self, entry: &Entry) -> io::Result<(PathBuf, PathBuf)> {
+    /// Returns the path of a file's content, and the path to lock while writing it.
+    pub fn blob(&self, remote: &RemoteFile) -> io::Result<(PathBuf, PathBuf)> {
         let blobs = self.folder.join("blobs");
         [&blobs, &self.locks].into_iter().try_for_each(fs::create_dir_all)?;
-        Ok((blobs.join(&entry.etag), self.locks.join(format!("{}.lock", entry.etag))))
+        Ok((blobs.join(&remote.etag), self.locks.join(format!("{}.lock", remote.etag))))
     }
 
-    /// Gives a blob its name in the entry's commit.
-    pub fn link(&self, entry: &Entry, file: &str) -> io::Result<()> {
-        let path = self.path(&entry.commit, file);
-        let target = Path::new(&"../".repeat(file.split('/').count() + 1)).join("blobs").join(&entry.etag);
+    /// Links a blob into its commit's snapshot under the name `file`.
+    pub fn link(&self, remote: &RemoteFile, file: &str) -> io::Result<()> {
+        let path = self.path(&remote.commit, file);
+        let target = Path::new(&"../".repeat(file.split('/').count() + 1)).join("blobs").join(&remote.etag);
         if fs::read_link(&path).is_ok_and(|known| known == target) {
             return Ok(());
         }
@@ -69,15 +69,15 @@ pub fn read_commit(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|commit| is_file_name(commit))
 }
 
-/// Writes a small file whose loss only costs a request.
-pub fn note(path: &Path, text: &str) {
+/// Writes a small file, and ignores failure, which only costs a request later.
+pub fn write_marker(path: &Path, text: &str) {
     let _ = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, text));
 }
 
-/// Whether a cached file is not of the kind that its name says. tapline 0.1.0 saved error pages under files' names.
-pub fn looks_spoiled(path: &Path) -> bool {
+/// Whether a small cached file does not match its extension. A cache written by tapline 0.1.0 may hold error pages.
+pub fn looks_like_error_page(path: &Path) -> bool {
     let mut bytes = Vec::new();
-    let is_small = path.metadata().is_ok_and(|about| about.len() < LARGEST_PAGE);
+    let is_small = path.metadata().is_ok_and(|metadata| metadata.len() < LARGEST_PAGE);
     if !is_small || File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)).is_err() {
         return false;
     }

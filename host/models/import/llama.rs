@@ -1,15 +1,15 @@
-//! The Llama family.
+//! The Llama family: its settings and tensor names in llama.cpp's terms.
 
 use std::f64::consts::TAU;
 
 use serde_json::json;
 
 use super::config::Config;
-use super::tensors::{Change, Wanted};
-use super::{Blueprint, Stop, refuse};
+use super::error::{ImportError, refuse};
+use super::layout::{Layout, TensorSpec, Transform};
 use crate::llama::gguf::Value;
 
-pub(super) fn blueprint(config: &Config) -> Result<Blueprint, Stop> {
+pub(super) fn layout(config: &Config) -> Result<Layout, ImportError> {
     config.expect("hidden_act", &[json!("silu")])?;
     config.expect("rope_interleaved", &[json!(false)])?;
     config.expect("partial_rotary_factor", &[json!(1), json!(1.0)])?;
@@ -24,7 +24,7 @@ pub(super) fn blueprint(config: &Config) -> Result<Blueprint, Stop> {
 
     let size = |size: usize| Value::U32(size as u32);
     let tied = config.flag("tie_word_embeddings", false);
-    let mut blueprint = Blueprint {
+    let mut layout = Layout {
         architecture: "llama",
         metadata: vec![
             ("vocab_size", size(vocab)),
@@ -40,62 +40,65 @@ pub(super) fn blueprint(config: &Config) -> Result<Blueprint, Stop> {
             ("rope.dimension_count", size(head)),
         ],
         tensors: vec![
-            Wanted::new("token_embd.weight", "embed_tokens.weight", &[vocab, width]),
-            Wanted::new("output_norm.weight", "norm.weight", &[width]),
+            TensorSpec::new("token_embd.weight", "embed_tokens.weight", &[vocab, width]),
+            TensorSpec::new("output_norm.weight", "norm.weight", &[width]),
         ],
         prefix: "model.",
-        ignored: vec!["rotary_emb.inv_freq"],
-        foreign: Vec::new(),
+        ignored_suffixes: vec!["rotary_emb.inv_freq"],
+        other_file_prefixes: Vec::new(),
     };
-    blueprint.head(tied, vocab, width);
-    rope(config, head, &mut blueprint)?;
+    layout.add_output_head(tied, vocab, width);
+    add_rope(config, head, &mut layout)?;
 
     let (attention_bias, mlp_bias) = (config.flag("attention_bias", false), config.flag("mlp_bias", false));
-    let rotated = Change::Interleave { head };
+    let rotated = Transform::Interleave { head };
     let projections = [
         ("attn_q", "self_attn.q_proj", [heads * head, width], attention_bias, rotated),
         ("attn_k", "self_attn.k_proj", [kv_heads * head, width], attention_bias, rotated),
-        ("attn_v", "self_attn.v_proj", [kv_heads * head, width], attention_bias, Change::None),
-        ("attn_output", "self_attn.o_proj", [width, heads * head], attention_bias, Change::None),
-        ("ffn_gate", "mlp.gate_proj", [hidden, width], mlp_bias, Change::None),
-        ("ffn_up", "mlp.up_proj", [hidden, width], mlp_bias, Change::None),
-        ("ffn_down", "mlp.down_proj", [width, hidden], mlp_bias, Change::None),
+        ("attn_v", "self_attn.v_proj", [kv_heads * head, width], attention_bias, Transform::None),
+        ("attn_output", "self_attn.o_proj", [width, heads * head], attention_bias, Transform::None),
+        ("ffn_gate", "mlp.gate_proj", [hidden, width], mlp_bias, Transform::None),
+        ("ffn_up", "mlp.up_proj", [hidden, width], mlp_bias, Transform::None),
+        ("ffn_down", "mlp.down_proj", [width, hidden], mlp_bias, Transform::None),
     ];
     for layer in 0..layers {
-        let mut add = |ours: &str, theirs: &str, part: &str, shape: &[usize], change| {
-            let wanted =
-                Wanted::new(&format!("blk.{layer}.{ours}.{part}"), &format!("layers.{layer}.{theirs}.{part}"), shape);
-            blueprint.tensors.push(wanted.changed(change));
+        let mut add = |gguf_name: &str, hf_name: &str, part: &str, shape: &[usize], transform| {
+            let spec = TensorSpec::new(
+                &format!("blk.{layer}.{gguf_name}.{part}"),
+                &format!("layers.{layer}.{hf_name}.{part}"),
+                shape,
+            );
+            layout.tensors.push(spec.transformed(transform));
         };
-        add("attn_norm", "input_layernorm", "weight", &[width], Change::None);
-        add("ffn_norm", "post_attention_layernorm", "weight", &[width], Change::None);
-        for (ours, theirs, shape, has_bias, change) in projections {
-            add(ours, theirs, "weight", &shape, change);
+        add("attn_norm", "input_layernorm", "weight", &[width], Transform::None);
+        add("ffn_norm", "post_attention_layernorm", "weight", &[width], Transform::None);
+        for (gguf_name, hf_name, shape, has_bias, transform) in projections {
+            add(gguf_name, hf_name, "weight", &shape, transform);
             if has_bias {
-                add(ours, theirs, "bias", &shape[..1], change);
+                add(gguf_name, hf_name, "bias", &shape[..1], transform);
             }
         }
     }
-    Ok(blueprint)
+    Ok(layout)
 }
 
-/// Transformers 5 writes `rope_parameters`; earlier versions, `rope_theta` and `rope_scaling`.
-fn rope(config: &Config, head: usize, blueprint: &mut Blueprint) -> Result<(), Stop> {
+/// Adds the RoPE settings. Transformers 5 writes `rope_parameters`; earlier versions, `rope_theta` and `rope_scaling`.
+fn add_rope(config: &Config, head: usize, layout: &mut Layout) -> Result<(), ImportError> {
     let section = if config.0["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
     let rope = Config(config.0[section].clone());
     let base = rope.number("rope_theta", Some(config.number("rope_theta", Some(10_000.0))?))?;
-    blueprint.metadata.push(("rope.freq_base", Value::F32(base as f32)));
+    layout.metadata.push(("rope.freq_base", Value::F32(base as f32)));
 
     let kind = rope.0["rope_type"].as_str().or(rope.0["type"].as_str()).unwrap_or("default");
     let understood: &[&str] = match kind {
         "default" => &[],
         "linear" => {
-            blueprint.metadata.push(("rope.scaling.type", Value::Text("linear".into())));
-            blueprint.metadata.push(("rope.scaling.factor", Value::F32(rope.number("factor", None)? as f32)));
+            layout.metadata.push(("rope.scaling.type", Value::Text("linear".into())));
+            layout.metadata.push(("rope.scaling.factor", Value::F32(rope.number("factor", None)? as f32)));
             &["factor"]
         }
         "llama3" => {
-            blueprint.tensors.push(Wanted::computed("rope_freqs.weight", llama3_divisors(&rope, base, head)?));
+            layout.tensors.push(TensorSpec::computed("rope_freqs.weight", llama3_divisors(&rope, base, head)?));
             &["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"]
         }
         other => return refuse(format!("its RoPE scaling is `{other}`, and only `linear` and `llama3` are imported")),
@@ -107,9 +110,9 @@ fn rope(config: &Config, head: usize, blueprint: &mut Blueprint) -> Result<(), S
     }
 }
 
-/// What Llama 3 divides each frequency by: `factor` for slow rotations, 1 for fast ones, and a
+/// Returns the divisor of each RoPE frequency in Llama 3: `factor` for slow rotations, 1 for fast ones, and a
 /// blend for those that turn between `low` and `high` times over the original context.
-fn llama3_divisors(rope: &Config, base: f64, head: usize) -> Result<Vec<f32>, Stop> {
+fn llama3_divisors(rope: &Config, base: f64, head: usize) -> Result<Vec<f32>, ImportError> {
     let (factor, original) = (rope.number("factor", None)?, rope.number("original_max_position_embeddings", None)?);
     let (low, high) = (rope.number("low_freq_factor", None)?, rope.number("high_freq_factor", None)?);
     if high <= low {

@@ -1,24 +1,30 @@
-//! A safetensors checkpoint as a cached GGUF.
+//! Converts a safetensors checkpoint to a GGUF in the cache.
 //!
-//! Every setting and tensor is either understood or a reason to refuse: a model that is nearly
-//! right gives rows that look fine and are wrong.
+//! A checkpoint with an unknown setting or tensor is refused, because a model that is nearly right gives hidden states
+//! that look fine and are wrong.
 
 mod config;
+mod error;
+mod files;
 mod gpt2;
+mod layout;
 mod llama;
 mod smolvlm;
 mod tensors;
 mod tokenizer;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
 
-use self::config::Config;
-use self::tensors::{Shards, Wanted};
+use self::config::{Config, read_json};
+use self::error::{ImportError, refuse};
+pub(super) use self::files::{CheckpointFiles, LocalFolder};
+use self::layout::{Layout, Metadata};
+use self::tensors::Shards;
 use super::{Error, Located, OnProgress, Progress, Source, Weights, cache};
 use crate::llama::gguf::{self, Value};
 
@@ -28,79 +34,16 @@ const REVISION: u32 = 1;
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// A checkpoint's files, wherever they are.
-pub(super) trait Files {
-    /// The local path of a file, fetched if need be. `None` if the checkpoint has none.
-    fn find(&mut self, file: &str) -> Result<Option<PathBuf>, Error>;
-    /// Whether the file is at hand without a download.
-    fn is_local(&self, file: &str) -> bool;
-    /// The error for a file that is needed and absent.
-    fn missing(&self, file: &str) -> Error;
-
-    fn require(&mut self, file: &str) -> Result<PathBuf, Error> {
-        self.find(file)?.ok_or_else(|| self.missing(file))
-    }
-}
-
-pub(super) struct Folder<'a>(pub &'a Path);
-
-impl Files for Folder<'_> {
-    fn find(&mut self, file: &str) -> Result<Option<PathBuf>, Error> {
-        Ok(self.is_local(file).then(|| self.0.join(file)))
-    }
-
-    fn is_local(&self, file: &str) -> bool {
-        self.0.join(file).exists()
-    }
-
-    fn missing(&self, file: &str) -> Error {
-        Error::Source(format!("the checkpoint {} has no {file}", self.0.display()))
-    }
-}
-
-/// Why an import stopped.
-enum Stop {
-    /// We do not understand something, which the upstream converter may.
-    Refused(String),
-    Failed(Error),
-}
-
-impl<E: Into<Error>> From<E> for Stop {
-    fn from(error: E) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
-fn refuse<T>(reason: impl Into<String>) -> Result<T, Stop> {
-    Err(Stop::Refused(reason.into()))
-}
-
-type Metadata = Vec<(String, Value)>;
-
-/// What an architecture's configuration means in llama.cpp's terms.
-struct Blueprint {
-    architecture: &'static str,
-    /// Keys without the architecture's prefix.
-    metadata: Vec<(&'static str, Value)>,
-    tensors: Vec<Wanted>,
-    /// The prefix that the body's tensors have when the checkpoint includes the head.
-    prefix: &'static str,
-    /// Endings of the names of tensors that hold no weights of their own.
-    ignored: Vec<&'static str>,
-    /// Beginnings of the names of tensors that go into another file.
-    foreign: Vec<&'static str>,
-}
-
-/// The GGUF of a checkpoint and any projector, imported unless the cache has them.
-pub(super) fn cached(
-    files: &mut dyn Files,
+/// Returns a checkpoint's GGUF and any projector, and imports them first unless the cache has them.
+pub(super) fn cached_gguf(
+    files: &mut dyn CheckpointFiles,
     source: &Source,
     weights: Weights,
     progress: &OnProgress,
 ) -> Result<Located, Error> {
-    import(files, weights, progress).map_err(|stop| match stop {
-        Stop::Failed(error) => error,
-        Stop::Refused(reason) => {
+    import(files, weights, progress).map_err(|error| match error {
+        ImportError::Failed(error) => error,
+        ImportError::Unsupported(reason) => {
             let arguments = match source {
                 Source::Hub { repo, .. } => format!("--remote {repo}"),
                 folder => format!("'{}'", folder.to_string().replace('\'', r"'\''")),
@@ -110,51 +53,70 @@ pub(super) fn cached(
     })
 }
 
-fn import(files: &mut dyn Files, weights: Weights, progress: &OnProgress) -> Result<Located, Stop> {
+fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgress) -> Result<Located, ImportError> {
     let mut inputs = vec![files.require("config.json")?];
     let config = Config(read_json(&inputs[0])?);
-    let blueprint = config.blueprint()?;
+    let layout = model_layout(&config)?;
     let mut projector = None;
-    if !blueprint.foreign.is_empty() {
+    if !layout.other_file_prefixes.is_empty() {
         inputs.push(files.require("preprocessor_config.json")?);
-        projector = Some(smolvlm::projector(&config, &Config(read_json(&inputs[1])?))?);
+        projector = Some(smolvlm::projector_layout(&config, &Config(read_json(&inputs[1])?))?);
     }
-    let tokenizer = tokenizer::Sources::find(files)?;
+    let tokenizer = tokenizer::TokenizerFiles::find(files)?;
     let text_config = Config(config.0.get("text_config").unwrap_or(&config.0).clone());
     if !files.is_local(WEIGHTS) && !files.is_local(WEIGHTS_INDEX) {
         // Refuse before downloading gigabytes.
         tokenizer.metadata(&text_config)?;
     }
     let shards = shard_paths(files)?;
-    let stamp = cache::stamp(&[inputs, tokenizer.paths(), shards.clone()].concat())?;
+    let fingerprint = cache::fingerprint(&[inputs, tokenizer.paths(), shards.clone()].concat())?;
 
-    let store = |blueprint: Blueprint, weights: Weights, metadata: &dyn Fn() -> Result<Metadata, Stop>| {
-        let name = format!("{}-{stamp}-{weights:?}-r{REVISION}.gguf", blueprint.architecture).to_lowercase();
+    let store = |layout: Layout, weights: Weights, metadata: &dyn Fn() -> Result<Metadata, ImportError>| {
+        let name = format!("{}-{fingerprint}-{weights:?}-r{REVISION}.gguf", layout.architecture).to_lowercase();
         let path = cache::folder("models")?.join(&name);
         if path.exists() {
-            return Ok::<_, Stop>(path);
+            return Ok::<_, ImportError>(path);
         }
         // Of several processes that start together, one imports and the others wait.
         let _lock = cache::lock(&name)?;
         if !path.exists() {
             tracing::debug!("importing {name}");
-            let unfinished = cache::unfinished(&path)?;
-            write(&unfinished, blueprint, metadata()?, &shards, weights, progress)?;
+            let temporary = cache::temporary_beside(&path)?;
+            write(&temporary, layout, metadata()?, &shards, weights, progress)?;
             // Without locks another process may have finished first, and have the file in use.
             if !path.exists() {
-                unfinished.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
+                temporary.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
             }
         }
         Ok(path)
     };
-    let files = vec![store(blueprint, weights, &|| tokenizer.metadata(&text_config))?];
-    // A projector is small, and suffers from being quantised.
-    let finer = if weights == Weights::F32 { weights } else { Weights::F16 };
-    let projector = projector.map(|blueprint| store(blueprint, finer, &|| Ok(Vec::new()))).transpose()?;
+    let files = vec![store(layout, weights, &|| tokenizer.metadata(&text_config))?];
+    // A projector is small, and loses accuracy when quantised.
+    let projector_weights = if weights == Weights::F32 { weights } else { Weights::F16 };
+    let projector = projector.map(|layout| store(layout, projector_weights, &|| Ok(Vec::new()))).transpose()?;
     Ok(Located { files, projector, commit: None })
 }
 
-fn shard_paths(files: &mut dyn Files) -> Result<Vec<PathBuf>, Stop> {
+/// Chooses the model family by `config.json`, and returns the layout of its language model.
+fn model_layout(config: &Config) -> Result<Layout, ImportError> {
+    if !config.0["auto_map"].is_null() {
+        return refuse("it brings its own modelling code (`auto_map`)");
+    }
+    if !config.0["quantization_config"].is_null() {
+        return refuse("its weights are already quantised (`quantization_config`)");
+    }
+    match config.0["architectures"][0].as_str().or(config.0["model_type"].as_str()) {
+        Some("LlamaForCausalLM" | "llama") => llama::layout(config),
+        Some("MistralForCausalLM") if config.0.get("sliding_window") == Some(&Json::Null) => llama::layout(config),
+        Some("GPT2LMHeadModel" | "GPT2Model" | "gpt2") => gpt2::layout(config),
+        Some(name) if smolvlm::is_architecture(name) => smolvlm::text_layout(config),
+        Some(other) => refuse(format!("its architecture is {other}, and only Llama, SmolVLM and GPT-2 are imported")),
+        None => refuse("config.json names no architecture"),
+    }
+}
+
+/// Returns the safetensors files, and downloads them if need be.
+fn shard_paths(files: &mut dyn CheckpointFiles) -> Result<Vec<PathBuf>, ImportError> {
     if (files.is_local(WEIGHTS) || !files.is_local(WEIGHTS_INDEX))
         && let Some(single) = files.find(WEIGHTS)?
     {
@@ -173,14 +135,14 @@ fn shard_paths(files: &mut dyn Files) -> Result<Vec<PathBuf>, Stop> {
 
 fn write(
     path: &Path,
-    blueprint: Blueprint,
+    layout: Layout,
     tokenizer: Metadata,
     shards: &[PathBuf],
     weights: Weights,
     progress: &OnProgress,
-) -> Result<(), Stop> {
-    let shards = Shards::open(shards, &blueprint)?;
-    let Blueprint { architecture, metadata, tensors, .. } = blueprint;
+) -> Result<(), ImportError> {
+    let shards = Shards::open(shards, &layout)?;
+    let Layout { architecture, metadata, tensors, .. } = layout;
     // llama.cpp's `llama_ftype`.
     let file_type = match weights {
         Weights::F32 => 0,
@@ -204,8 +166,4 @@ fn write(
     })?;
     out.flush()?;
     Ok(out.get_ref().sync_all()?)
-}
-
-fn read_json(path: &Path) -> Result<Json, Error> {
-    serde_json::from_slice(&fs::read(path).map_err(Error::file(path))?).map_err(|error| Error::damaged(path, error))
 }

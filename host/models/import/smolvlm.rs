@@ -1,28 +1,30 @@
-//! SmolVLM and its Idefics 3 kin: a Llama, and a SigLIP tower that becomes the projector.
+//! SmolVLM and Idefics 3: a Llama language model, and a SigLIP vision encoder that becomes the projector.
 
 use serde_json::json;
 
 use super::config::Config;
-use super::tensors::Wanted;
-use super::{Blueprint, Stop, llama, refuse};
+use super::error::{ImportError, refuse};
+use super::layout::{Layout, TensorSpec};
+use super::llama;
 use crate::llama::gguf::Value;
 
-pub(super) fn is_named(architecture: &str) -> bool {
+pub(super) fn is_architecture(architecture: &str) -> bool {
     ["Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"].contains(&architecture)
 }
 
-pub(super) fn text(config: &Config) -> Result<Blueprint, Stop> {
+/// Returns the layout of the language model, without the vision encoder.
+pub(super) fn text_layout(config: &Config) -> Result<Layout, ImportError> {
     let mut text = Config(config.0["text_config"].clone());
     text.expect("model_type", &[json!("llama")])?;
     if let (Some(tied), Some(text)) = (config.0.get("tie_word_embeddings"), text.0.as_object_mut()) {
         text.insert("tie_word_embeddings".into(), tied.clone());
     }
-    let foreign = vec!["model.vision_model.", "model.connector."];
-    Ok(Blueprint { prefix: "model.text_model.", foreign, ..llama::blueprint(&text)? })
+    let other_file_prefixes = vec!["model.vision_model.", "model.connector."];
+    Ok(Layout { prefix: "model.text_model.", other_file_prefixes, ..llama::layout(&text)? })
 }
 
-/// `images` is `preprocessor_config.json`.
-pub(super) fn projector(config: &Config, images: &Config) -> Result<Blueprint, Stop> {
+/// Returns the layout of the projector. `images` is `preprocessor_config.json`.
+pub(super) fn projector_layout(config: &Config, images: &Config) -> Result<Layout, ImportError> {
     let vision = Config(config.0["vision_config"].clone());
     vision.expect("hidden_act", &[json!("gelu_pytorch_tanh")])?;
     vision.expect("num_channels", &[json!(3)])?;
@@ -47,7 +49,7 @@ pub(super) fn projector(config: &Config, images: &Config) -> Result<Blueprint, S
     }
 
     let size = |size: usize| Value::U32(size as u32);
-    let mut blueprint = Blueprint {
+    let mut layout = Layout {
         architecture: "clip",
         metadata: vec![
             ("has_vision_encoder", Value::Bool(true)),
@@ -67,26 +69,26 @@ pub(super) fn projector(config: &Config, images: &Config) -> Result<Blueprint, S
             ("vision.image_std", channels("image_std")?),
         ],
         tensors: vec![
-            Wanted::new(
+            TensorSpec::new(
                 "mm.model.fc.weight",
                 "connector.modality_projection.proj.weight",
                 &[output, width * merge * merge],
             ),
-            Wanted::new(
+            TensorSpec::new(
                 "v.position_embd.weight",
                 "vision_model.embeddings.position_embedding.weight",
                 &[(image / patch).pow(2), width],
             ),
         ],
         prefix: "model.",
-        ignored: Vec::new(),
-        foreign: vec!["text_model.", "lm_head."],
+        ignored_suffixes: Vec::new(),
+        other_file_prefixes: vec!["text_model.", "lm_head."],
     };
-    let mut add = |ours: &str, theirs: &str, shape: &[usize]| {
-        let wanted = |part: &str, shape| {
-            Wanted::new(&format!("v.{ours}.{part}"), &format!("vision_model.{theirs}.{part}"), shape)
+    let mut add = |gguf_name: &str, hf_name: &str, shape: &[usize]| {
+        let spec = |part: &str, shape| {
+            TensorSpec::new(&format!("v.{gguf_name}.{part}"), &format!("vision_model.{hf_name}.{part}"), shape)
         };
-        blueprint.tensors.extend([wanted("weight", shape), wanted("bias", &shape[..1])]);
+        layout.tensors.extend([spec("weight", shape), spec("bias", &shape[..1])]);
     };
     add("patch_embd", "embeddings.patch_embedding", &[width, 3, patch, patch]);
     add("post_ln", "post_layernorm", &[width]);
@@ -100,8 +102,8 @@ pub(super) fn projector(config: &Config, images: &Config) -> Result<Blueprint, S
         ("ffn_up", "mlp.fc1", &[hidden, width]),
         ("ffn_down", "mlp.fc2", &[width, hidden]),
     ];
-    for (layer, (ours, theirs, shape)) in (0..layers).flat_map(|layer| modules.map(|module| (layer, module))) {
-        add(&format!("blk.{layer}.{ours}"), &format!("encoder.layers.{layer}.{theirs}"), shape);
+    for (layer, (gguf_name, hf_name, shape)) in (0..layers).flat_map(|layer| modules.map(|module| (layer, module))) {
+        add(&format!("blk.{layer}.{gguf_name}"), &format!("encoder.layers.{layer}.{hf_name}"), shape);
     }
-    Ok(blueprint)
+    Ok(layout)
 }

@@ -1,12 +1,15 @@
-//! A byte-level BPE `tokenizer.json` as GGUF metadata.
+//! Converts a byte-level BPE `tokenizer.json` to GGUF metadata.
 
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 
-use super::config::Config;
-use super::{Error, Files, Metadata, Stop, read_json, refuse};
+use super::config::{Config, read_json};
+use super::error::{ImportError, refuse};
+use super::files::CheckpointFiles;
+use super::layout::Metadata;
 use crate::llama::gguf::Value;
+use crate::models::Error;
 
 /// llama.cpp's `llama_token_type`.
 const NORMAL: i32 = 1;
@@ -17,16 +20,15 @@ const UNUSED: i32 = 5;
 /// The pattern by which `llama-bpe` splits text.
 const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// The files that describe a tokenizer.
-pub(super) struct Sources {
+pub(super) struct TokenizerFiles {
     tokenizer: PathBuf,
     settings: Option<PathBuf>,
     generation: Option<PathBuf>,
     template: Option<PathBuf>,
 }
 
-impl Sources {
-    pub fn find(files: &mut dyn Files) -> Result<Self, Stop> {
+impl TokenizerFiles {
+    pub fn find(files: &mut dyn CheckpointFiles) -> Result<Self, ImportError> {
         let Some(tokenizer) = files.find("tokenizer.json")? else {
             return refuse(format!("it has no fast tokenizer ({})", files.missing("tokenizer.json")));
         };
@@ -47,12 +49,12 @@ impl Sources {
             .collect()
     }
 
-    pub fn metadata(&self, config: &Config) -> Result<Metadata, Stop> {
+    pub fn metadata(&self, config: &Config) -> Result<Metadata, ImportError> {
         let optional = |path: &Option<PathBuf>| path.as_deref().map_or(Ok(Json::Null), read_json);
         let (tokenizer, settings) = (read_json(&self.tokenizer)?, Config(optional(&self.settings)?));
         let pre = pre_tokenizer(&tokenizer)?;
         let (tokens, types) = vocabulary(&tokenizer, config.size("vocab_size")?)?;
-        let (first, last) = affixes(&tokenizer["post_processor"])?;
+        let (first, last) = bos_and_eos(&tokenizer["post_processor"])?;
         settings.expect("add_prefix_space", &[json!(false)])?;
         settings.expect("add_bos_token", &[json!(first.is_some())])?;
         settings.expect("add_eos_token", &[json!(last.is_some())])?;
@@ -108,7 +110,7 @@ impl Sources {
     }
 }
 
-/// A step, or the steps of a `Sequence`.
+/// Returns the steps of a `Sequence`, which are under the key `list`, or else the single step or none.
 fn steps<'a>(step: &'a Json, list: &str) -> &'a [Json] {
     match step[list].as_array() {
         Some(steps) => steps,
@@ -117,8 +119,8 @@ fn steps<'a>(step: &'a Json, list: &str) -> &'a [Json] {
     }
 }
 
-/// llama.cpp's name for the way this tokenizer splits text, if it does just what llama.cpp does.
-fn pre_tokenizer(tokenizer: &Json) -> Result<&'static str, Stop> {
+/// Returns llama.cpp's name for the pre-tokenizer. Refuses a tokenizer that llama.cpp cannot reproduce exactly.
+fn pre_tokenizer(tokenizer: &Json) -> Result<&'static str, ImportError> {
     let model = Config(json!(tokenizer["model"].as_object().map(|model| {
         model.iter().filter(|(_, value)| !value.is_object() && !value.is_array()).collect::<indexmap::IndexMap<_, _>>()
     })));
@@ -150,8 +152,8 @@ fn pre_tokenizer(tokenizer: &Json) -> Result<&'static str, Stop> {
     }
 }
 
-/// Each id's text and type. Ids that the embedding has and the tokenizer lacks get a filler.
-fn vocabulary(tokenizer: &Json, size: usize) -> Result<(Vec<String>, Vec<i32>), Stop> {
+/// Returns each id's text and type. Ids that only the embedding has get a placeholder.
+fn vocabulary(tokenizer: &Json, size: usize) -> Result<(Vec<String>, Vec<i32>), ImportError> {
     let mut tokens: Vec<_> = (0..size).map(|id| format!("[PAD{id}]")).collect();
     let mut types = vec![UNUSED; size];
     let mut set = |id: &Json, text: &str, kind| match id.as_u64().filter(|&id| id < size as u64) {
@@ -175,7 +177,7 @@ fn vocabulary(tokenizer: &Json, size: usize) -> Result<(Vec<String>, Vec<i32>), 
 }
 
 /// Older files write a merge as `"a b"`, and newer ones as `["a", "b"]`.
-fn merges(merges: &Json) -> Result<Vec<String>, Stop> {
+fn merges(merges: &Json) -> Result<Vec<String>, ImportError> {
     let merge = |merge: &Json| match (merge.as_str(), merge[0].as_str(), merge[1].as_str()) {
         (Some(joined), ..) => Ok(joined.to_owned()),
         (_, Some(left), Some(right)) if !left.contains(' ') && !right.contains(' ') => Ok(format!("{left} {right}")),
@@ -184,8 +186,8 @@ fn merges(merges: &Json) -> Result<Vec<String>, Stop> {
     merges.as_array().into_iter().flatten().map(merge).collect()
 }
 
-/// The tokens that the post-processor puts before and after a text.
-fn affixes(processor: &Json) -> Result<(Option<&str>, Option<&str>), Stop> {
+/// Returns the tokens that the post-processor puts before and after a text.
+fn bos_and_eos(processor: &Json) -> Result<(Option<&str>, Option<&str>), ImportError> {
     let templates: Vec<_> = steps(processor, "processors").iter().filter(|step| step["type"] != "ByteLevel").collect();
     let pieces: Vec<_> = match templates[..] {
         [] => return Ok((None, None)),

@@ -1,4 +1,4 @@
-//! One prompt file: telling its format and encoding, and handing it to the reader for those.
+//! Determines a prompt file's format and encoding, and reads its records with the parser for that format.
 
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
-use super::{Rows, STANDARD_INPUT, bytes, header, json, lines, parquet, table};
+use super::bytes::{OpenFile, STANDARD_INPUT};
+use super::{RawRecords, encoding, header, json, lines, parquet, table};
 use crate::prompt::{Record, is_same_name};
 
 /// How a prompt file is laid out.
@@ -21,13 +22,13 @@ pub enum Format {
     Txt,
 }
 
+/// A prompt file whose encoding and layout are known. Each call of `records` reads it from the start.
 #[derive(Debug, Clone)]
 pub struct PromptFile {
     path: PathBuf,
     encoding: &'static Encoding,
     layout: Layout,
-    /// The columns that the pipeline uses.
-    pub wanted: Vec<String>,
+    pub used_columns: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -40,45 +41,46 @@ enum Layout {
 }
 
 impl PromptFile {
-    /// `wanted` are the columns that the pipeline uses, by which a table's header is known.
+    /// Detects whichever of `format` and `encoding` is None. A table's header is the line that names one of
+    /// `used_columns`, the columns that the pipeline uses.
     pub fn open(
         path: PathBuf,
         format: Option<Format>,
         encoding: Option<&'static Encoding>,
-        wanted: &[String],
+        used_columns: &[String],
     ) -> Result<Self, String> {
-        let mut file = Self { path, encoding: encoding_rs::UTF_8, layout: Layout::Parquet, wanted: wanted.to_vec() };
-        file.settle(format, encoding, wanted).map_err(|message| file.describe(&message))?;
+        let mut file =
+            Self { path, encoding: encoding_rs::UTF_8, layout: Layout::Parquet, used_columns: used_columns.to_vec() };
+        file.detect_layout(format, encoding).map_err(|message| file.describe(&message))?;
         Ok(file)
     }
 
-    fn settle(
+    fn detect_layout(
         &mut self,
-        named: Option<Format>,
+        named_format: Option<Format>,
         encoding: Option<&'static Encoding>,
-        wanted: &[String],
     ) -> Result<(), String> {
-        let file = bytes::open(&self.path).map_err(|error| format!("it cannot be read: {error}"))?;
-        let mut raw = bytes::raw(&file).map_err(|error| error.to_string())?;
-        let magic = raw.fill_buf().map_err(|error| error.to_string())?;
-        let format = named.or(match file.extension.as_str() {
+        let file = self.reopen()?;
+        let mut bytes = file.bytes().map_err(|error| error.to_string())?;
+        let first_bytes = bytes.fill_buf().map_err(|error| error.to_string())?;
+        let format = named_format.or(match file.extension.as_str() {
             "csv" => Some(Format::Csv),
             "tsv" | "tab" => Some(Format::Tsv),
             "json" | "jsonl" | "ndjson" => Some(Format::Json),
             "parquet" | "pq" => Some(Format::Parquet),
             "txt" | "text" => Some(Format::Txt),
-            "" => magic.starts_with(parquet::MAGIC).then_some(Format::Parquet),
-            _ if named.is_some() => None,
+            "" => first_bytes.starts_with(parquet::MAGIC).then_some(Format::Parquet),
+            _ if named_format.is_some() => None,
             _ => return Err("it does not end in .csv, .tsv, .json, .jsonl, .parquet or .txt; save it as one, or set `prompts.format`".into()),
         });
         if format == Some(Format::Parquet) {
-            return if file.is_compressed() {
+            return if file.compression.is_some() {
                 Err("it is Parquet, which must be unpacked first".into())
             } else {
                 Ok(())
             };
         }
-        self.encoding = encoding.map_or_else(|| bytes::encoding(&file), Ok).map_err(|error| error.to_string())?;
+        self.encoding = encoding.map_or_else(|| encoding::default_for(&file), Ok).map_err(|error| error.to_string())?;
         if encoding.is_none() && self.encoding == encoding_rs::WINDOWS_1252 {
             tracing::warn!(
                 "{}",
@@ -87,20 +89,22 @@ impl PromptFile {
         }
 
         let mut start = Vec::new();
-        bytes::text(&file, self.encoding)?.take(1 << 20).read_to_end(&mut start).map_err(|error| error.to_string())?;
+        self.text(&file)?.take(1 << 20).read_to_end(&mut start).map_err(|error| error.to_string())?;
         let start = str::from_utf8(&start)
             .unwrap_or_else(|error| str::from_utf8(&start[..error.valid_up_to()]).unwrap_or_default());
-        let usual = if matches!(format, Some(Format::Tsv | Format::Txt)) { b'\t' } else { b',' };
-        let header = header::find(start, usual, &|cell| wanted.iter().any(|name| is_same_name(name, cell)));
+        let default_delimiter = if matches!(format, Some(Format::Tsv | Format::Txt)) { b'\t' } else { b',' };
+        let header = header::find(start, default_delimiter, &|cell| {
+            self.used_columns.iter().any(|name| is_same_name(name, cell))
+        });
         let is_json = start.trim_start().starts_with(['{', '[']);
         let may_be_table = match format {
-            // What spreadsheets save as text has tabs and a header.
-            Some(Format::Txt) => named.is_none() && header.is_wanted && header.delimiter == b'\t',
-            None => header.is_wanted && !is_json,
+            // Spreadsheets export a table as `.txt`, with tabs and a header.
+            Some(Format::Txt) => named_format.is_none() && header.has_used_column && header.delimiter == b'\t',
+            None => header.has_used_column && !is_json,
             _ => false,
         };
-        let is_unclear = if header.has_title { header.cells > 1 } else { header.cells == 1 && format.is_some() };
-        if may_be_table && is_unclear {
+        let is_ambiguous = if header.has_title { header.cells > 1 } else { header.cells == 1 && format.is_some() };
+        if may_be_table && is_ambiguous {
             let line = header.lines + 1;
             return Err(format!(
                 "line {line}: this may be a table's header, or a prompt; set `prompts.format` to csv, tsv or txt"
@@ -118,7 +122,7 @@ impl PromptFile {
             tracing::info!("{}", self.describe(&format!("it is read as {guess}; `prompts.format` can say otherwise")));
         }
         self.layout = match format {
-            _ if is_table => Layout::Table(table::Dialect::detect(bytes::text(&file, self.encoding)?, header)?),
+            _ if is_table => Layout::Table(table::Dialect::detect(self.text(&file)?, header)?),
             Some(Format::Json) => self.json_layout(&file)?,
             None if is_json => self.json_layout(&file)?,
             _ => Layout::Lines,
@@ -135,54 +139,62 @@ impl PromptFile {
         Ok(())
     }
 
-    fn json_layout(&self, file: &bytes::Source) -> Result<Layout, String> {
-        let read = |with_lists| {
-            Ok::<_, String>(json::rows_of_columns(bytes::text(file, self.encoding)?, &self.wanted, with_lists))
-        };
-        let note = |rows: Vec<_>| {
+    fn json_layout(&self, file: &OpenFile) -> Result<Layout, String> {
+        let read =
+            |with_lists| Ok::<_, String>(json::records_from_columns(self.text(file)?, &self.used_columns, with_lists));
+        let note = |records: Vec<_>| {
             self.describe(&format!(
                 "it holds columns, and is read as {} rows; if it is one row, put it in [ ]",
-                rows.len()
+                records.len()
             ))
         };
-        if let Some(rows) = read(false)? {
-            tracing::info!("{}", note(rows));
-        } else if let Some(rows) = read(file.extension == "json")? {
-            tracing::warn!("{}", note(rows));
+        if let Some(records) = read(false)? {
+            tracing::info!("{}", note(records));
+        } else if let Some(records) = read(file.extension == "json")? {
+            tracing::warn!("{}", note(records));
         } else {
             return Ok(Layout::Json);
         }
         Ok(Layout::JsonByColumns)
     }
 
-    fn rows(&self) -> Result<Rows, String> {
-        let file = bytes::open(&self.path).map_err(|error| format!("it cannot be read: {error}"))?;
+    fn raw_records(&self) -> Result<RawRecords, String> {
+        let file = self.reopen()?;
         match self.layout {
-            Layout::Table(dialect) => dialect.rows(bytes::text(&file, self.encoding)?),
-            Layout::Json => Ok(json::rows(bytes::text(&file, self.encoding)?, &self.wanted)),
+            Layout::Table(dialect) => dialect.records(self.text(&file)?),
+            Layout::Json => Ok(json::records(self.text(&file)?, &self.used_columns)),
             Layout::JsonByColumns => {
-                let rows = json::rows_of_columns(bytes::text(&file, self.encoding)?, &self.wanted, true);
-                Ok(Box::new((1..).zip(rows.ok_or("it changed while it was being read")?).map(Ok)))
+                let records = json::records_from_columns(self.text(&file)?, &self.used_columns, true);
+                Ok(Box::new((1..).zip(records.ok_or("it changed while it was being read")?).map(Ok)))
             }
-            Layout::Lines => Ok(lines::text(bytes::text(&file, self.encoding)?)),
-            Layout::Parquet => parquet::rows(&file.file),
+            Layout::Lines => Ok(lines::records(self.text(&file)?)),
+            Layout::Parquet => parquet::records(&file.file),
         }
     }
 
-    /// They end after an error.
+    /// Streams the records. The first error is the last item.
     pub fn records(&self) -> impl Iterator<Item = Result<Record, String>> {
         let unit = if matches!(self.layout, Layout::Parquet | Layout::JsonByColumns) { "row" } else { "line" };
-        let rows = self.rows().unwrap_or_else(|message| Box::new([Err(message)].into_iter()));
-        rows.scan(false, |has_failed, row| (!std::mem::replace(has_failed, row.is_err())).then_some(row)).map(
-            move |row| match row {
+        let records = self.raw_records().unwrap_or_else(|message| Box::new([Err(message)].into_iter()));
+        records
+            .scan(false, |has_failed, record| (!std::mem::replace(has_failed, record.is_err())).then_some(record))
+            .map(move |record| match record {
                 Ok((line, columns)) => {
                     Ok(Record { number: 0, columns, origin: self.describe(&format!("{unit} {line}")) })
                 }
                 Err(message) => Err(self.describe(&message)),
-            },
-        )
+            })
     }
 
+    fn reopen(&self) -> Result<OpenFile, String> {
+        OpenFile::new(&self.path).map_err(|error| format!("it cannot be read: {error}"))
+    }
+
+    fn text(&self, file: &OpenFile) -> Result<impl BufRead + use<>, String> {
+        file.text(self.encoding).map_err(|error| error.to_string())
+    }
+
+    /// Puts the file's name before a message.
     fn describe(&self, detail: &str) -> String {
         let name =
             if self.path == Path::new(STANDARD_INPUT) { "standard input".into() } else { self.path.to_string_lossy() };

@@ -1,36 +1,36 @@
-//! JSON: an array of rows, one row after another as in JSON Lines, or one object of whole columns.
-//! A row is an object or a text.
+//! JSON: an array of records, one record after another as in JSON Lines, or one object of whole columns.
+//! A record is an object or a string.
 
 use std::io::Read;
 
 use serde_json::Value as Json;
 
-use super::{MAX_ROW, Rows, too_long};
+use super::{MAX_RECORD, RawRecords, too_long};
 use crate::prompt::{Columns, Record, cell_text, is_conversation, is_same_name};
 use crate::python_json::{self, Malformed, Parsed};
 
 const CHUNK: usize = 1 << 16;
 
-/// `wanted` are the columns in use.
-pub fn rows(reader: impl Read + 'static, wanted: &[String]) -> Rows {
-    let mut values = Values::new(reader, wanted);
-    Box::new(std::iter::from_fn(move || values.next().inspect_err(|_| values.state = State::Over).transpose()))
+/// Streams the records. A lone surrogate is an error in one of `used_columns`, and U+FFFD elsewhere.
+pub fn records(reader: impl Read + 'static, used_columns: &[String]) -> RawRecords {
+    let mut parser = RecordParser::new(reader, used_columns);
+    Box::new(std::iter::from_fn(move || parser.next().inspect_err(|_| parser.state = State::Done).transpose()))
 }
 
-/// The rows of a file that is one object of equally long columns. Returns None for any other file.
+/// Returns the records of a file that is one object of equally long columns, or None for any other file.
 ///
-/// pandas saves a column as an object whose keys are the rows' numbers, and `to_dict` makes it a list. Columns that
-/// are lists count only `with_lists`, since a single row of tokens and tags looks the same.
-pub fn rows_of_columns(reader: impl Read, wanted: &[String], with_lists: bool) -> Option<Vec<Columns>> {
-    let mut values = Values::new(reader, wanted);
-    let (_, columns) = values.next().ok()??;
-    if values.state != State::Series || values.peek().ok()?.is_some() {
+/// pandas saves a column as an object keyed by record number, and `to_dict` makes it a list. Lists count as
+/// columns only if `with_lists` is set, since a single record of tokens and tags looks the same.
+pub fn records_from_columns(reader: impl Read, used_columns: &[String], with_lists: bool) -> Option<Vec<Columns>> {
+    let mut parser = RecordParser::new(reader, used_columns);
+    let (_, columns) = parser.next().ok()??;
+    if parser.state != State::TopLevel || parser.peek().ok()?.is_some() {
         return None;
     }
-    let mut rows = Vec::<Columns>::new();
+    let mut records = Vec::<Columns>::new();
     for (name, column) in &columns {
         let cells = match (column, columns.values().next()?) {
-            // A list that is a prompt by itself.
+            // A list of messages or of token ids is one prompt, not a column.
             _ if is_conversation(column) => return None,
             (Json::Array(items), _) if is_same_name(name, "token_ids") && items.iter().all(Json::is_number) => {
                 return None;
@@ -43,40 +43,42 @@ pub fn rows_of_columns(reader: impl Read, wanted: &[String], with_lists: bool) -
             }
             _ => return None,
         };
-        rows.resize_with(cells.len(), Columns::new);
-        rows.iter_mut().zip(cells).for_each(|(row, cell)| drop(row.insert(name.clone(), cell.clone())));
+        records.resize_with(cells.len(), Columns::new);
+        records.iter_mut().zip(cells).for_each(|(record, cell)| drop(record.insert(name.clone(), cell.clone())));
     }
-    Some(rows).filter(|rows| !rows.is_empty())
+    Some(records).filter(|records| !records.is_empty())
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Start,
-    Series,
+    /// Records follow each other without an enclosing array.
+    TopLevel,
     InArray,
-    Over,
+    Done,
 }
 
-struct Values<R> {
+/// Parses one record at a time, so that the whole file is never in memory.
+struct RecordParser<R> {
     reader: R,
-    wanted: Vec<String>,
-    /// What has been read, of which the first `taken` bytes have been dealt with.
+    used_columns: Vec<String>,
+    /// Bytes read from the file. The first `consumed` of them are already parsed.
     buffer: Vec<u8>,
-    taken: usize,
-    /// An error in reading, which waits until the rows before it have been given.
-    failure: Option<String>,
+    consumed: usize,
+    /// Reported only after the records that were read before it.
+    read_error: Option<String>,
     line: u64,
     state: State,
 }
 
-impl<R: Read> Values<R> {
-    fn new(reader: R, wanted: &[String]) -> Self {
-        let wanted = wanted.to_vec();
-        Self { reader, wanted, buffer: Vec::new(), taken: 0, failure: None, line: 1, state: State::Start }
+impl<R: Read> RecordParser<R> {
+    fn new(reader: R, used_columns: &[String]) -> Self {
+        let used_columns = used_columns.to_vec();
+        Self { reader, used_columns, buffer: Vec::new(), consumed: 0, read_error: None, line: 1, state: State::Start }
     }
 
     fn next(&mut self) -> Result<Option<(u64, Columns)>, String> {
-        if self.state == State::Over {
+        if self.state == State::Done {
             return Ok(None);
         }
         let state = self.state;
@@ -89,79 +91,81 @@ impl<R: Read> Values<R> {
             State::InArray if self.skip(b']')? => true,
             State::InArray => return Err(format!("line {}: expected `,` or `]`; is the file cut short?", self.line)),
             _ => {
-                self.state = State::Series;
+                self.state = State::TopLevel;
                 false
             }
         };
         match (self.peek()?, self.line) {
-            (None, _) if is_closed || self.state == State::Series => Ok(None),
+            (None, _) if is_closed || self.state == State::TopLevel => Ok(None),
             (_, line) if is_closed => Err(format!("line {line}: something follows the array of rows")),
-            (Some(b'{' | b'"'), line) => Ok(Some((line, self.row()?))),
+            (Some(b'{' | b'"'), line) => Ok(Some((line, self.record()?))),
             (_, line) => Err(format!("line {line}: expected an object such as {{\"text\": \"...\"}}, or a string")),
         }
     }
 
-    fn row(&mut self) -> Result<Columns, String> {
+    fn record(&mut self) -> Result<Columns, String> {
         let line = self.line;
-        let Parsed { value, length, half } = loop {
-            let held = self.buffer.len() - self.taken;
-            let Malformed { cause, at, .. } = match python_json::parse_start(&self.buffer[self.taken..]) {
+        let Parsed { value, length, unpaired } = loop {
+            let buffered = self.buffer.len() - self.consumed;
+            let Malformed { cause, at, .. } = match python_json::parse_start(&self.buffer[self.consumed..]) {
                 Ok(parsed) => break parsed,
                 Err(error) => error,
             };
-            // An error at the buffer's end may only be that of a word or an escape that is cut in two.
-            let may_be_cut = at + 16 >= held;
-            if may_be_cut && held >= MAX_ROW {
+            // An error near the buffer's end may only mean that a keyword or an escape is incomplete.
+            let may_be_cut = at + 16 >= buffered;
+            if may_be_cut && buffered >= MAX_RECORD {
                 return Err(too_long(line) + ". If it is a whole data set, save that as JSON Lines");
             } else if !(may_be_cut && self.read_more()?) {
                 return Err(format!("line {line}: the row that starts here is not valid JSON: {cause}"));
             }
         };
-        self.take(length);
+        self.consume(length);
         let columns = match value {
             Json::Object(columns) => columns,
             text => Record::with_column(0, "text", text).columns,
         };
-        let is_spoiled = |(name, value): &(&String, &Json)| {
-            self.wanted.iter().any(|wanted| is_same_name(wanted, name)) && cell_text(value).contains('\u{FFFD}')
+        let has_lost_character = |(name, value): &(&String, &Json)| {
+            self.used_columns.iter().any(|used| is_same_name(used, name)) && cell_text(value).contains('\u{FFFD}')
         };
-        match half.and_then(|half| Some((half, columns.iter().find(is_spoiled)?.0))) {
-            Some((half, name)) => {
-                Err(format!("line {line}: `{name}` has {half}, which is half of a character such as an emoji"))
+        match unpaired.and_then(|escape| Some((escape, columns.iter().find(has_lost_character)?.0))) {
+            Some((escape, name)) => {
+                Err(format!("line {line}: `{name}` has {escape}, which is half of a character such as an emoji"))
             }
             None => Ok(columns),
         }
     }
 
-    /// Doubles what is held. Returns false at the end of the file.
+    /// Doubles the buffered bytes. Returns false at the end of the file.
     fn read_more(&mut self) -> Result<bool, String> {
-        self.failure.take().map_or(Ok(()), Err)?;
-        self.buffer.drain(..std::mem::take(&mut self.taken));
-        let held = self.buffer.len();
-        let read = self.reader.by_ref().take(held.max(CHUNK).min(MAX_ROW - held) as u64).read_to_end(&mut self.buffer);
-        self.failure = read.err().map(|error| error.to_string());
-        Ok(self.buffer.len() > held || self.failure.is_some())
+        self.read_error.take().map_or(Ok(()), Err)?;
+        self.buffer.drain(..std::mem::take(&mut self.consumed));
+        let buffered = self.buffer.len();
+        let more = buffered.max(CHUNK).min(MAX_RECORD - buffered) as u64;
+        let read = self.reader.by_ref().take(more).read_to_end(&mut self.buffer);
+        self.read_error = read.err().map(|error| error.to_string());
+        Ok(self.buffer.len() > buffered || self.read_error.is_some())
     }
 
-    fn take(&mut self, count: usize) {
-        self.line += self.buffer[self.taken..][..count].iter().filter(|&&byte| byte == b'\n').count() as u64;
-        self.taken += count;
+    fn consume(&mut self, count: usize) {
+        self.line += self.buffer[self.consumed..][..count].iter().filter(|&&byte| byte == b'\n').count() as u64;
+        self.consumed += count;
     }
 
-    /// The next byte that is not white space.
+    /// Skips white space, and returns the next byte without consuming it.
     fn peek(&mut self) -> Result<Option<u8>, String> {
         loop {
-            match self.buffer.get(self.taken).copied() {
-                Some(byte) if byte.is_ascii_whitespace() => self.take(1),
+            match self.buffer.get(self.consumed).copied() {
+                Some(byte) if byte.is_ascii_whitespace() => self.consume(1),
                 None if self.read_more()? => {}
                 next => return Ok(next),
             }
         }
     }
 
+    /// Consumes `byte` if it comes next, and returns whether it did.
     fn skip(&mut self, byte: u8) -> Result<bool, String> {
         let is_next = self.peek()? == Some(byte);
-        self.take(usize::from(is_next));
+        self.consume(usize::from(is_next));
         Ok(is_next)
     }
 }

@@ -1,15 +1,15 @@
-//! Plain text, with one row on each line. Blank lines are not rows.
+//! Plain text, with one record on each line. Blank lines are skipped.
 
 use std::io::{BufRead, Read};
 
-use super::{MAX_ROW, Rows, too_long};
+use super::{MAX_RECORD, RawRecords, too_long};
 use crate::prompt::Record;
 
-pub fn text(reader: impl BufRead + 'static) -> Rows {
+pub fn records(reader: impl BufRead + 'static) -> RawRecords {
     Box::new(lines(reader).map(|line| line.map(|(number, text)| (number, Record::from_text(0, text).columns))))
 }
 
-/// Lines that are not blank, with their numbers. One ends at LF, CRLF or a lone CR.
+/// Returns the lines that are not blank, with their numbers. A line ends at LF, CRLF or a lone CR.
 fn lines(mut reader: impl BufRead) -> impl Iterator<Item = Result<(u64, String), String>> {
     let mut pending = Vec::new().into_iter();
     let next = move || loop {
@@ -17,9 +17,9 @@ fn lines(mut reader: impl BufRead) -> impl Iterator<Item = Result<(u64, String),
             return Some(Ok(line));
         }
         let mut bytes = Vec::new();
-        match reader.by_ref().take(MAX_ROW as u64 + 1).read_until(b'\n', &mut bytes) {
+        match reader.by_ref().take(MAX_RECORD as u64 + 1).read_until(b'\n', &mut bytes) {
             Ok(0) => return None,
-            Ok(length) if length > MAX_ROW => return Some(Ok(bytes)),
+            Ok(length) if length > MAX_RECORD => return Some(Ok(bytes)),
             Ok(_) => {}
             Err(error) => return Some(Err(error)),
         }
@@ -28,7 +28,7 @@ fn lines(mut reader: impl BufRead) -> impl Iterator<Item = Result<(u64, String),
         pending = parts.map(<[u8]>::to_vec).collect::<Vec<_>>().into_iter();
     };
     let checked = std::iter::from_fn(next).zip(1..).map(|(bytes, number)| match bytes {
-        Ok(bytes) if bytes.len() > MAX_ROW => Err(too_long(number)),
+        Ok(bytes) if bytes.len() > MAX_RECORD => Err(too_long(number)),
         Ok(bytes) => Ok((number, String::from_utf8_lossy(&bytes).trim_start_matches('\u{FEFF}').to_owned())),
         Err(error) => Err(error.to_string()),
     });

@@ -1,6 +1,7 @@
-//! Rows of input, streamed from items and prompt files.
+//! A pipeline's input records, streamed from `prompts.items` and from prompt files.
 
 mod bytes;
+mod encoding;
 mod file;
 mod header;
 mod json;
@@ -17,48 +18,48 @@ use sha2::{Digest, Sha256};
 use super::{Place, Problem};
 use crate::prompt::{Columns, Record, Variants, column};
 
-/// The longest row that is read.
-const MAX_ROW: usize = 64 << 20;
-/// A survey keeps up to twice this many rows.
-const SAMPLE: usize = 64;
+/// The largest record that is read, in bytes.
+const MAX_RECORD: usize = 64 << 20;
+/// A survey of a long input keeps between this many records and twice as many.
+const MIN_SAMPLE: usize = 64;
 
-/// A row's values and the line on which it starts, or a message that names the line.
-type Rows = Box<dyn Iterator<Item = Result<(u64, Columns), String>>>;
+/// What a format's parser yields: each record's first line and its columns, or an error that names the line.
+type RawRecords = Box<dyn Iterator<Item = Result<(u64, Columns), String>>>;
 
-/// A pipeline's rows.
+/// The records that a pipeline runs on: its items, then those of its files.
 #[derive(Debug, Clone)]
 pub struct Input {
     pub(super) items: Vec<Record>,
     pub(super) files: Vec<PromptFile>,
     pub(super) limit: usize,
     pub(super) variants: Variants,
-    /// Where the files are named.
+    /// Where the pipeline names the files, for error messages.
     pub(super) place: Option<Place>,
 }
 
-/// What reading all the rows once has shown.
+/// A summary of the whole input, from reading it once before the run.
 #[derive(Debug, Clone, Default)]
 pub struct Survey {
-    /// Their number.
+    /// The number of records.
     pub rows: u64,
-    /// Of their columns and values, and so the same however the files were saved.
+    /// The hash of the records' columns and values. It does not depend on how the files were saved.
     pub sha256: String,
-    /// Evenly spaced rows from the first on. All of them, if they are few.
+    /// Evenly spaced records, starting with the first. A short input is kept whole.
     pub sample: Vec<Record>,
 }
 
 impl Input {
-    /// The rows of one file, of which at least one of these columns is wanted.
+    /// Opens one file as an input. A table's header is recognised by any of `columns`.
     pub fn of_file(path: &Path, columns: &[String]) -> Result<Self, Problem> {
         let file = PromptFile::open(path.to_owned(), None, None, columns).map_err(Problem::new)?;
         Ok(Self { items: Vec::new(), files: vec![file], limit: usize::MAX, variants: Variants::default(), place: None })
     }
 
-    /// The rows, or each one's variants, numbered from 0. Each call reads the files anew, and holds one row at a time.
+    /// Streams the records, numbered from 0 and expanded into their variants. Each call reads the files again.
     pub fn records(&self) -> impl Iterator<Item = Result<Record, Problem>> {
         let problem = |message| Problem { place: self.place.clone(), ..Problem::new(message) };
-        let rows = self.items.iter().cloned().map(Ok).chain(self.files.iter().flat_map(PromptFile::records));
-        rows.take(self.limit).zip(0..).flat_map(move |(record, number)| match record {
+        let records = self.items.iter().cloned().map(Ok).chain(self.files.iter().flat_map(PromptFile::records));
+        records.take(self.limit).zip(0..).flat_map(move |(record, number)| match record {
             Ok(record) => {
                 let variants = self.variants.expand(Record { number, ..record }).into_iter();
                 Vec::from_iter(variants.map(|variant| variant.map_err(|error| problem(error.to_string()))))
@@ -67,7 +68,7 @@ impl Input {
         })
     }
 
-    /// Like [`records`](Self::records), with an error at the end unless they were those of the survey.
+    /// Like [`records`](Self::records), but ends with an error if the records have changed since `survey` was made.
     pub fn records_of(&self, survey: &Survey) -> impl Iterator<Item = Result<Record, Problem>> {
         let mut hasher = Sha256::new();
         self.records().map(Some).chain([None]).filter_map(move |record| match record {
@@ -80,13 +81,13 @@ impl Input {
         })
     }
 
-    /// Reads all the rows, which finds a broken file before any work is done.
+    /// Reads every record, so that a broken file is reported before any work is done.
     pub fn survey(&self) -> Result<Survey, Problem> {
         let (mut survey, mut hasher, mut stride) = (Survey::default(), Sha256::new(), 1);
-        let mut wanted = self.files.first().map(|file| &file.wanted);
+        let mut used_columns = self.files.first().map(|file| &file.used_columns);
         for record in self.records() {
             let record = record?;
-            if wanted.take_if(|wanted| is_hollow(&record, wanted)).is_some() {
+            if used_columns.take_if(|used_columns| is_blank(&record, used_columns)).is_some() {
                 tracing::warn!(
                     "{}: every column in use is empty; remove the row if it holds totals or notes",
                     record.origin
@@ -95,7 +96,7 @@ impl Input {
             hash(&mut hasher, &record)?;
             survey.rows += 1;
             survey.sample.extend(Some(record).filter(|record| record.number.is_multiple_of(stride)));
-            if survey.sample.len() > 2 * SAMPLE {
+            if survey.sample.len() > 2 * MIN_SAMPLE {
                 stride *= 2;
                 survey.sample.retain(|record| record.number.is_multiple_of(stride));
             }
@@ -104,8 +105,9 @@ impl Input {
     }
 }
 
-fn is_hollow(record: &Record, wanted: &[String]) -> bool {
-    let mut cells = wanted.iter().filter_map(|name| column(&record.columns, name)).peekable();
+/// Whether the record has a used column, and only white space in all of them.
+fn is_blank(record: &Record, used_columns: &[String]) -> bool {
+    let mut cells = used_columns.iter().filter_map(|name| column(&record.columns, name)).peekable();
     cells.peek().is_some() && cells.all(|cell| cell.as_str().is_some_and(|text| text.trim().is_empty()))
 }
 
@@ -114,5 +116,5 @@ fn hash(hasher: &mut Sha256, record: &Record) -> Result<(), Problem> {
 }
 
 fn too_long(line: u64) -> String {
-    format!("line {line}: the row is over {} MiB long", MAX_ROW >> 20)
+    format!("line {line}: the row is over {} MiB long", MAX_RECORD >> 20)
 }

@@ -1,4 +1,4 @@
-//! The values that a guest attaches to prompts. They live in the host, so they need bounds of their own.
+//! The JSON that a plugin attaches to prompts. It is kept outside the plugin's memory, so it is limited separately.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,24 +6,24 @@ use serde_json::Value as Json;
 use wasmtime::{Result, ensure, format_err};
 
 use crate::engine::WINDOW_PROMPTS;
-use crate::plugin::Limits;
+use crate::plugin::PluginLimits;
 
 const MAX_TEXT: usize = 1 << 20;
 /// Well within what JSON readers accept, ours included.
 const MAX_DEPTH: usize = 64;
 
-pub struct Attached {
-    limits: Limits,
-    /// By prompt, until it is finished.
+pub struct Attachments {
+    limits: PluginLimits,
+    /// The value for each unfinished prompt, by its number.
     values: HashMap<u64, Json>,
-    /// The memory of what was attached to each of the latest prompts. A finished prompt may wait
-    /// for a whole window before it is written, and its values with it.
+    /// The bytes attached to each recent prompt. Finished prompts count too, since up to `WINDOW_PROMPTS` of them may
+    /// wait in memory before they are written.
     sizes: BTreeMap<u64, u64>,
     in_memory: u64,
     written: u64,
 }
 
-/// Puts a value in place of an earlier one, or into it if both are objects.
+/// Replaces `earlier` by `value`, or adds the entries of `value` to it if both are objects.
 pub fn merge(earlier: &mut Json, value: Json) {
     match (earlier, value) {
         (Json::Object(earlier), Json::Object(entries)) => earlier.extend(entries),
@@ -31,8 +31,8 @@ pub fn merge(earlier: &mut Json, value: Json) {
     }
 }
 
-impl Attached {
-    pub fn new(limits: Limits) -> Self {
+impl Attachments {
+    pub fn new(limits: PluginLimits) -> Self {
         Self { limits, values: HashMap::new(), sizes: BTreeMap::new(), in_memory: 0, written: 0 }
     }
 
@@ -70,7 +70,7 @@ impl Attached {
     }
 }
 
-/// `None` if it is nested more deeply than `depth`.
+/// Estimates the bytes that a value takes. Returns None if it is nested more deeply than `depth`.
 fn size_in_memory(value: &Json, depth: usize) -> Option<u64> {
     let inner = |value| size_in_memory(value, depth.checked_sub(1)?);
     let content = match value {

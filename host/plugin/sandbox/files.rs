@@ -11,13 +11,13 @@ use crate::plugin::Cause;
 
 const MAX_FILE: u64 = 1 << 30;
 
-pub struct Granted {
+pub struct GrantedFiles {
     folder: Option<TempDir>,
     names: Vec<String>,
 }
 
-impl Granted {
-    /// Also returns each file's SHA-256.
+impl GrantedFiles {
+    /// Copies the files into a temporary folder, and also returns each file's SHA-256.
     pub fn copy(files: &IndexMap<String, PathBuf>) -> Result<(Self, IndexMap<String, String>), Cause> {
         let (mut granted, mut hashes) = (Self { folder: None, names: Vec::new() }, IndexMap::new());
         for (name, path) in files {
@@ -40,11 +40,11 @@ impl Granted {
     }
 
     fn add(&mut self, name: &str, path: &Path) -> Result<String, std::io::Error> {
-        let about = path.metadata()?;
+        let metadata = path.metadata()?;
         if !is_plain_name(name) {
             return Err(std::io::Error::other("it must be granted under a plain file name"));
         }
-        if !about.is_file() || about.len() > MAX_FILE {
+        if !metadata.is_file() || metadata.len() > MAX_FILE {
             return Err(std::io::Error::other(format!("it must be a regular file of at most {} GiB", MAX_FILE >> 30)));
         }
         let folder = match &mut self.folder {

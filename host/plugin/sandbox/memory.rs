@@ -1,20 +1,20 @@
-//! One budget for all of an instance's memories and tables. wasmtime's own limits are for each.
+//! One budget for all of an instance's memories and tables. wasmtime's own limits apply to each separately.
 
 use wasmtime::ResourceLimiter;
 
 use crate::units::Bytes;
 
-pub struct Memory {
+pub struct MemoryLimiter {
     limit: Bytes,
     used: u64,
 }
 
-impl Memory {
+impl MemoryLimiter {
     pub fn new(limit: Bytes) -> Self {
         Self { limit, used: 0 }
     }
 
-    /// Traps, where refusing would leave the guest to fail with a message of its own or with none.
+    /// Traps when over the budget, so that the error names the limit. If only refused, the plugin would fail obscurely.
     fn grow(&mut self, current: usize, desired: usize, maximum: Option<usize>, unit: usize) -> wasmtime::Result<bool> {
         if maximum.is_some_and(|maximum| desired > maximum) {
             return Ok(false);
@@ -25,7 +25,7 @@ impl Memory {
     }
 }
 
-impl ResourceLimiter for Memory {
+impl ResourceLimiter for MemoryLimiter {
     fn memory_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
         self.grow(current, desired, maximum, 1)
     }
@@ -34,7 +34,7 @@ impl ResourceLimiter for Memory {
         self.grow(current, desired, maximum, size_of::<usize>())
     }
 
-    /// Each reserves 4 GiB of address space, however small it is.
+    /// Kept low because each memory reserves 4 GiB of address space, however small it is.
     fn memories(&self) -> usize {
         16
     }
@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn memories_and_tables_share_the_budget() {
-        let mut memory = Memory::new(Bytes(1000));
+        let mut memory = MemoryLimiter::new(Bytes(1000));
         assert!(memory.memory_growing(0, 400, None).unwrap() && memory.memory_growing(0, 400, None).unwrap());
         assert!(!memory.memory_growing(400, 5000, Some(400)).unwrap());
         assert!(memory.table_growing(0, 25, None).unwrap());

@@ -1,36 +1,33 @@
-//! What a guest runs in: the process's one wasmtime engine, and each instance's bounded state.
+//! The sandbox that plugins run in: one wasmtime engine for the process, and limits for each instance.
 
 mod attached;
 mod files;
+mod filesystem;
 mod log;
 mod memory;
 mod quota;
+mod state;
 
-use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 pub use attached::merge;
-pub use files::{Granted, is_plain_name};
-pub use log::{Log, printable};
-use wasmtime::component::{HasSelf, Linker, ResourceTable};
-use wasmtime::{Cache, CacheConfig, Config, Engine, Store};
-use wasmtime_wasi::{FsPerms, WasiCtx, WasiCtxView, WasiView};
+pub use files::GrantedFiles;
+pub use log::printable;
+pub use state::{MAX_HANDLES, State};
+use wasmtime::component::{HasSelf, Linker};
+use wasmtime::{Cache, CacheConfig, Config, Engine};
 
-use self::attached::Attached;
-use self::memory::Memory;
-use self::quota::Quota;
-use super::{Plugin, Role, Scene, bindings};
+use super::bindings;
 
-/// How often a running guest is interrupted to look at the clock.
+/// How often a running guest is interrupted so that its deadline can be checked.
 const TICK: Duration = Duration::from_millis(20);
-/// Open files, streams and frames together. Well below the usual limit on a process's files.
-pub const MAX_HANDLES: usize = 128;
 
+/// What all plugins share. It is created when the first one is loaded.
 pub struct Runtime {
     pub engine: Engine,
     pub linker: Linker<State>,
-    /// Calls are futures, so that one deadline covers spinning and blocking alike.
+    /// Runs each call as a future, so that one deadline covers both a busy and a blocked plugin.
     pub executor: tokio::runtime::Runtime,
 }
 
@@ -49,14 +46,14 @@ impl Runtime {
         });
         let mut config = Config::new();
         if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
-            // Under `ulimit -v`, a memory cannot have the 4 GiB of address space that spares it checks of bounds.
+            // Under `ulimit -v`, a memory cannot reserve the 4 GiB of address space that avoids bounds checks.
             config.memory_reservation(0).memory_reservation_for_growth(16 << 20).memory_guard_size(64 << 10);
         }
         let engine = Engine::new(config.epoch_interruption(true).cache(cache))?;
 
         let mut linker = Linker::new(&engine);
         wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
-        quota::add_to_linker(&mut linker)?;
+        filesystem::add_to_linker(&mut linker)?;
         bindings::host::add_to_linker::<_, HasSelf<State>>(&mut linker, |state| state)?;
 
         let executor = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -68,69 +65,5 @@ impl Runtime {
             }
         });
         Ok(Self { engine, linker, executor })
-    }
-}
-
-/// All that one instance can reach.
-pub struct State {
-    pub plugin: Plugin,
-    pub role: Role,
-    pub scene: Scene,
-    /// The captures that it is told of, and those that it watches, by index in the scene.
-    pub shown: Vec<usize>,
-    pub watched: Vec<usize>,
-    pub attached: Attached,
-    pub output: Option<Quota>,
-    pub log: Log,
-    pub table: ResourceTable,
-    wasi: WasiCtx,
-    memory: Memory,
-}
-
-impl State {
-    /// A store for one instance. `output` is a sink's folder, which must exist.
-    pub fn store(
-        plugin: &Plugin,
-        role: Role,
-        scene: &Scene,
-        shown: Vec<usize>,
-        output: Option<&Path>,
-    ) -> wasmtime::Result<Store<Self>> {
-        let (name, limits) = (&plugin.declaration().name, plugin.declaration().limits);
-        let log = Log::new(name, limits.log);
-        let mut wasi = WasiCtx::builder();
-        wasi.stdout(log.clone()).stderr(log.clone()).allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
-        if let Some(files) = plugin.0.granted.folder() {
-            wasi.preopened_dir(files, "/files", FsPerms::ReadOnly)?;
-        }
-        if let Some(output) = output {
-            wasi.preopened_dir(output, "/output", FsPerms::ReadWrite)?;
-        }
-        let mut table = ResourceTable::new();
-        table.set_max_capacity(MAX_HANDLES);
-
-        let state = Self {
-            plugin: plugin.clone(),
-            role,
-            scene: scene.clone(),
-            shown,
-            watched: Vec::new(),
-            attached: Attached::new(limits),
-            output: output.map(|folder| Quota::new(folder, limits.output)),
-            log,
-            table,
-            wasi: wasi.build(),
-            memory: Memory::new(limits.memory),
-        };
-        let mut store = Store::new(plugin.0.compiled.pre.engine(), state);
-        store.limiter(|state| &mut state.memory);
-        store.epoch_deadline_async_yield_and_update(1);
-        Ok(store)
-    }
-}
-
-impl WasiView for State {
-    fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
     }
 }

@@ -9,7 +9,6 @@ use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
-use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -145,8 +144,8 @@ impl Reply {
         self.write(format!("{name}data: {data}\n\n").into())
     }
 
-    pub fn json(&mut self, value: &Value) -> Result<(), ApiError> {
-        self.whole("application/json", value.to_string().into_bytes())
+    pub fn json(&mut self, value: &impl serde::Serialize) -> Result<(), ApiError> {
+        self.whole("application/json", serde_json::to_vec(value).map_err(ApiError::internal)?)
     }
 
     pub fn whole(&mut self, content_type: &'static str, bytes: Vec<u8>) -> Result<(), ApiError> {

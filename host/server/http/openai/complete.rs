@@ -1,10 +1,13 @@
-//! Chat and plain completions, whole or streamed.
+//! `/v1/chat/completions` and `/v1/completions`, as one response or as a stream of chunks.
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{rows, sampling};
+use super::response::{
+    Choice, Completion, CompletionHeader, CompletionUsage, Content, Logprobs, Message, TokenLogprob,
+};
+use super::{records, sampling};
 use crate::engine::{Finish, Logprob, Outcome, Step};
 use crate::llama::Model;
 use crate::server::ApiError;
@@ -20,19 +23,6 @@ pub enum Kind {
     Text,
 }
 
-/// What there is to say of one choice: all of it, or what is new since the last chunk.
-#[derive(Clone, Default)]
-struct Choice {
-    text: String,
-    thoughts: String,
-    /// Each with the number of characters before its token.
-    logprobs: Vec<(usize, Logprob)>,
-    /// All the text so far, and the log-probabilities of tokens beyond it, each with its first byte.
-    shown: String,
-    held: Vec<(usize, Logprob)>,
-    outcome: Option<Box<Outcome>>,
-}
-
 #[derive(Default, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StreamOptions {
@@ -40,77 +30,91 @@ struct StreamOptions {
     include_obfuscation: Option<bool>,
 }
 
-struct Completion {
+/// Builds a response, or its chunks, from the job's updates.
+struct Responder {
     kind: Kind,
     model: Model,
-    /// The fields that every chunk repeats.
-    head: Value,
+    header: CompletionHeader,
     streams: bool,
+    /// Whether the stream ends with a chunk of token counts.
+    streams_usage: bool,
     with_logprobs: bool,
-    /// The choices for each prompt.
+    /// The number of choices for each prompt.
     n: usize,
-    choices: Vec<Choice>,
-    /// Prompt, generated and thinking tokens.
-    usage: [u64; 3],
+    choices: Vec<ChoiceState>,
+    usage: CompletionUsage,
 }
 
-pub fn work(kind: Kind, mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
+#[derive(Clone, Default)]
+struct ChoiceState {
+    unsent: Unsent,
+    /// The answer so far, including what has been sent.
+    answer: String,
+    /// Log-probabilities of tokens whose text is not in `answer` yet, each with the byte at which it will start.
+    waiting: Vec<(usize, Logprob)>,
+}
+
+/// The part of a choice that the client does not have yet. Without streaming, this is all of it.
+#[derive(Clone, Default)]
+struct Unsent {
+    text: String,
+    thoughts: String,
+    /// Each comes with its token's offset in the answer, in characters.
+    logprobs: Vec<(usize, Logprob)>,
+    outcome: Option<Box<Outcome>>,
+}
+
+pub fn respond(kind: Kind, mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
     let model = revision.loaded.model.clone();
     let mut plan = request::plan(&revision, &mut fields, &["max_tokens", "max_completion_tokens"], handle.limits)?;
-    rows::adapt(&revision, &mut plan)?;
+    records::adapt_plan(&revision, &mut plan)?;
     let generation = plan.generate.as_mut().map(Arc::make_mut);
     let generation = generation.ok_or_else(|| ApiError::field("model", "names a pipeline that has no `generate`"))?;
     generation.sampler = sampling::chain(&model, &generation.sampler, &mut fields)?;
-    generation.logprobs = logprobs(kind, &mut fields)?;
+    generation.logprobs = top_logprobs(kind, &mut fields)?;
     let with_logprobs = generation.logprobs.is_some();
 
     let prompts = if kind == Kind::Chat {
-        rows::conversation(&mut fields)?
+        records::conversation(&mut fields)?
     } else {
-        rows::prompts(&mut fields, "prompt", handle.limits)?
+        records::prompts(&mut fields, "prompt", handle.limits)?
     };
     let n = fields.take::<std::num::NonZeroUsize>("n")?.map_or(1, usize::from);
     handle.limits.check_prompts(prompts.len().saturating_mul(n))?;
     handle.limits.check_copies(&prompts, n)?;
-    let rows: Vec<_> = prompts.into_iter().flat_map(|row| std::iter::repeat_n(row, n)).collect();
+    let rows: Vec<_> = prompts.into_iter().flat_map(|record| std::iter::repeat_n(record, n)).collect();
     let streams = fields.take("stream")?.unwrap_or(false);
     let StreamOptions { include_usage, include_obfuscation } = fields.take("stream_options")?.unwrap_or_default();
     if include_obfuscation == Some(true) {
         return Err(ApiError::field("stream_options", "cannot have `include_obfuscation`"));
     }
-    let with_usage = streams && include_usage == Some(true);
-    refuse_the_rest(fields, n)?;
+    let streams_usage = streams && include_usage == Some(true);
+    refuse_unsupported(fields, n)?;
 
     let (prefix, object) = match (kind, streams) {
         (Kind::Chat, false) => ("chatcmpl", "chat.completion"),
         (Kind::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
         (Kind::Text, _) => ("cmpl", "text_completion"),
     };
-    let (id, created) = (format!("{prefix}-{}", handle.id), jiff::Timestamp::now().as_second());
-    let mut head =
-        json!({"id": id, "object": object, "created": created, "model": name, "system_fingerprint": revision.id});
-    if with_usage {
-        head["usage"] = Value::Null;
-    }
-    let choices = vec![Choice::default(); rows.len()];
-    let mut completion = Completion { kind, model, head, streams, with_logprobs, n, choices, usage: [0; 3] };
+    let header = CompletionHeader {
+        id: format!("{prefix}-{}", handle.id),
+        object,
+        created: jiff::Timestamp::now().as_second(),
+        model: name,
+        system_fingerprint: revision.id.clone(),
+    };
+    let (choices, usage) = (vec![ChoiceState::default(); rows.len()], CompletionUsage::default());
+    let mut responder = Responder { kind, model, header, streams, streams_usage, with_logprobs, n, choices, usage };
     reply.run(handle, JobRequest { revision, plan, rows, with_frames: false }, |reply, update| {
-        completion.update(reply, update)
+        responder.update(reply, update)
     })?;
-
-    if !streams {
-        let choices = (0..completion.choices.len()).map(|index| completion.take(index)).collect();
-        return reply.json(&completion.envelope(choices, true));
-    }
-    if with_usage {
-        reply.event(None, completion.envelope(Vec::new(), true))?;
-    }
-    reply.event(None, "[DONE]")
+    responder.finish(reply)
 }
 
-fn logprobs(kind: Kind, fields: &mut Fields) -> Result<Option<usize>, ApiError> {
+/// Returns how many alternatives to report for each token, or None if the request wants no log-probabilities.
+fn top_logprobs(kind: Kind, fields: &mut Fields) -> Result<Option<usize>, ApiError> {
     let name = if kind == Kind::Chat { "top_logprobs" } else { "logprobs" };
     let top = fields.take(name)?;
     if top > Some(MAX_TOP_LOGPROBS) {
@@ -124,8 +128,8 @@ fn logprobs(kind: Kind, fields: &mut Fields) -> Result<Option<usize>, ApiError> 
     }
 }
 
-/// Clients send some fields with values that ask for nothing.
-fn refuse_the_rest(mut fields: Fields, n: usize) -> Result<(), ApiError> {
+/// Refuses any field that is left, unless it has a default value that clients send unasked.
+fn refuse_unsupported(mut fields: Fields, n: usize) -> Result<(), ApiError> {
     fields.expect("echo", &[json!(false)])?;
     fields.expect("store", &[json!(false)])?;
     fields.expect("suffix", &[json!("")])?;
@@ -138,13 +142,11 @@ fn refuse_the_rest(mut fields: Fields, n: usize) -> Result<(), ApiError> {
     fields.finish()
 }
 
-impl Completion {
+impl Responder {
     fn update(&mut self, reply: &mut Reply, update: Update) -> Result<(), ApiError> {
         let index = match update {
             Update::Accepted if self.streams && self.kind == Kind::Chat => {
-                let opening = |index| json!({"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": null, "finish_reason": null});
-                return (0..self.choices.len())
-                    .try_for_each(|index| reply.event(None, self.envelope(vec![opening(index)], false)));
+                return (0..self.choices.len()).try_for_each(|index| self.send_chunk(reply, Some(role_chunk(index))));
             }
             Update::Accepted => return Ok(()),
             Update::Step(step) => {
@@ -155,109 +157,111 @@ impl Completion {
                 index
             }
             Update::Finished(outcome, _) => {
-                let (index, usage) = (outcome.prompt as usize, outcome.usage);
-                self.usage[0] += if index.is_multiple_of(self.n) { usage.prompt } else { 0 };
-                self.usage[1] += usage.generated;
-                self.usage[2] += usage.thinking;
-                self.choices[index].outcome = Some(outcome);
+                let (index, usage) = (outcome.prompt as usize, &mut self.usage);
+                usage.prompt_tokens += if index.is_multiple_of(self.n) { outcome.usage.prompt } else { 0 };
+                usage.completion_tokens += outcome.usage.generated;
+                usage.completion_tokens_details.reasoning_tokens += outcome.usage.thinking;
+                usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
+                self.choices[index].unsent.outcome = Some(outcome);
                 index
             }
         };
         if self.streams {
-            let choice = self.take(index);
-            reply.event(None, self.envelope(vec![choice], false))?;
+            let choice = self.take_unsent(index);
+            self.send_chunk(reply, Some(choice))?;
         }
         Ok(())
     }
 
-    /// What has not been said of a choice yet.
-    fn take(&mut self, index: usize) -> Value {
-        let Choice { shown, held, .. } = &mut self.choices[index];
-        let rest = Choice { shown: std::mem::take(shown), held: std::mem::take(held), ..Choice::default() };
-        let Choice { text, thoughts, logprobs, outcome, .. } = std::mem::replace(&mut self.choices[index], rest);
-        let answer = outcome.as_ref().and_then(|outcome| outcome.answer.as_ref());
-        let finish = answer.map(|answer| match answer.finish {
+    fn finish(mut self, reply: &mut Reply) -> Result<(), ApiError> {
+        if !self.streams {
+            let choices = (0..self.choices.len()).map(|index| self.take_unsent(index)).collect();
+            return reply.json(&Completion { header: &self.header, choices, usage: Some(Some(self.usage)) });
+        }
+        if self.streams_usage {
+            self.send_chunk(reply, None)?;
+        }
+        reply.event(None, "[DONE]")
+    }
+
+    /// Sends a chunk with one choice or, given None, the last chunk with the token counts.
+    fn send_chunk(&self, reply: &mut Reply, choice: Option<Choice>) -> Result<(), ApiError> {
+        let usage = self.streams_usage.then(|| choice.is_none().then_some(self.usage));
+        let chunk = Completion { header: &self.header, choices: Vec::from_iter(choice), usage };
+        reply.event(None, serde_json::to_string(&chunk).map_err(ApiError::internal)?)
+    }
+
+    fn take_unsent(&mut self, index: usize) -> Choice {
+        let Unsent { text, thoughts: reasoning_content, logprobs, outcome } =
+            std::mem::take(&mut self.choices[index].unsent);
+        let content = match (self.kind, self.streams) {
+            (Kind::Chat, false) => {
+                Content::Chat { message: Message { role: Some("assistant"), content: Some(text), reasoning_content } }
+            }
+            (Kind::Chat, true) => {
+                let content = Some(text).filter(|text| !text.is_empty());
+                Content::ChatChunk { delta: Message { role: None, content, reasoning_content } }
+            }
+            (Kind::Text, _) => Content::Text { text, reasoning_content },
+        };
+        let (answer, plugins) = outcome.map(|outcome| (outcome.answer, outcome.plugins)).unwrap_or_default();
+        let finish_reason = answer.as_ref().map(|answer| match answer.finish {
             Finish::Eos | Finish::Stop | Finish::ToolCall => "stop",
             Finish::Length => "length",
             Finish::Plugin => "content_filter",
         });
-        let logprobs = self.with_logprobs.then(|| self.logprobs(&logprobs));
-        let mut choice = json!({"index": index, "logprobs": logprobs, "finish_reason": finish});
-        let content = match (self.kind, self.streams) {
-            (Kind::Chat, false) => {
-                choice["message"] = json!({"role": "assistant", "content": text});
-                &mut choice["message"]
-            }
-            (Kind::Chat, true) => {
-                choice["delta"] = if text.is_empty() { json!({}) } else { json!({"content": text}) };
-                &mut choice["delta"]
-            }
-            (Kind::Text, _) => {
-                choice["text"] = text.into();
-                &mut choice
-            }
-        };
-        if !thoughts.is_empty() {
-            content["reasoning_content"] = thoughts.into();
-        }
-        if let Some(stopped_by) = answer.and_then(|answer| answer.stopped_by.as_ref()) {
-            choice["stopped_by"] = json!(stopped_by);
-        }
-        if let Some(outcome) = outcome.filter(|outcome| !outcome.plugins.is_empty()) {
-            choice["plugins"] = outcome.plugins.into();
-        }
-        choice
+        let logprobs = self.with_logprobs.then(|| self.logprobs(logprobs));
+        let stopped_by = answer.and_then(|answer| answer.stopped_by);
+        Choice { index, logprobs, finish_reason, content, stopped_by, plugins }
     }
 
-    fn logprobs(&self, logprobs: &[(usize, Logprob)]) -> Value {
-        let each = |field: &dyn Fn(usize, &Logprob) -> Value| {
-            Vec::from_iter(logprobs.iter().map(|(offset, it)| field(*offset, it)))
-        };
+    fn logprobs(&self, logprobs: Vec<(usize, Logprob)>) -> Logprobs {
+        let (text_offset, chosen): (_, Vec<_>) = logprobs.into_iter().unzip();
         if self.kind == Kind::Text {
-            return json!({
-                "tokens": each(&|_, it| json!(it.text)),
-                "token_logprobs": each(&|_, it| json!(it.logprob)),
-                // Backwards, so that the likeliest stands for tokens that read the same.
-                "top_logprobs": each(&|_, it| [it].into_iter().chain(it.top.iter().rev()).map(|top| (top.text.clone(), top.logprob)).collect()),
-                "text_offset": each(&|offset, _| json!(offset)),
-            });
+            // Reversed, so that of several tokens with the same text the likeliest is inserted last and wins.
+            let top = |it: &Logprob| {
+                let tokens = [it].into_iter().chain(it.top.iter().rev());
+                tokens.map(|token| (token.text.clone(), token.logprob.into())).collect()
+            };
+            return Logprobs::Text {
+                tokens: chosen.iter().map(|it| it.text.clone()).collect(),
+                token_logprobs: chosen.iter().map(|it| it.logprob.into()).collect(),
+                top_logprobs: chosen.iter().map(top).collect(),
+                text_offset,
+            };
         }
-        let entry = |it: &Logprob| json!({"token": it.text, "logprob": it.logprob, "bytes": self.model.piece(it.token_id).ok()});
-        let content = each(&|_, it| {
-            let mut chosen = entry(it);
-            chosen["top_logprobs"] = it.top.iter().map(entry).collect();
-            chosen
-        });
-        json!({"content": content})
-    }
-
-    fn envelope(&self, choices: Vec<Value>, with_usage: bool) -> Value {
-        let (mut envelope, [prompt, generated, thinking]) = (self.head.clone(), self.usage);
-        envelope["choices"] = choices.into();
-        if with_usage {
-            envelope["usage"] = json!({
-                "prompt_tokens": prompt,
-                "completion_tokens": generated,
-                "total_tokens": prompt + generated,
-                "completion_tokens_details": {"reasoning_tokens": thinking},
-            });
-        }
-        envelope
+        let entry = |it: &Logprob| TokenLogprob {
+            token: it.text.clone(),
+            logprob: it.logprob.into(),
+            bytes: self.model.piece(it.token_id).ok().map(Vec::from),
+            top_logprobs: None,
+        };
+        let with_top =
+            |it: &Logprob| TokenLogprob { top_logprobs: Some(it.top.iter().map(entry).collect()), ..entry(it) };
+        Logprobs::Chat { content: chosen.iter().map(with_top).collect() }
     }
 }
 
-impl Choice {
-    /// Returns whether there is now anything to say.
+/// The first chunk of a streamed chat choice, which has only the role.
+fn role_chunk(index: usize) -> Choice {
+    let delta = Message { role: Some("assistant"), content: Some(String::new()), reasoning_content: String::new() };
+    let content = Content::ChatChunk { delta };
+    Choice { index, logprobs: None, finish_reason: None, content, stopped_by: None, plugins: Default::default() }
+}
+
+impl ChoiceState {
+    /// Adds a generated token, and returns whether there is now text to send.
     fn add(&mut self, step: Step) -> bool {
-        self.text += &step.text;
-        self.shown += &step.text;
-        self.thoughts += &step.thoughts;
-        // A log-probability waits for its token's text, which a stop may yet withhold.
-        self.held.extend(step.logprob.filter(|_| !step.is_thought).map(|logprob| (step.start, logprob)));
-        let is_whole = matches!(step.finish, Some(Finish::Eos | Finish::Length));
-        for (start, logprob) in self.held.extract_if(.., |(start, _)| is_whole || *start < self.shown.len()) {
-            self.logprobs.push((self.shown.get(..start).unwrap_or(&self.shown).chars().count(), logprob));
+        let Self { unsent, answer, waiting } = self;
+        unsent.text += &step.text;
+        unsent.thoughts += &step.thoughts;
+        *answer += &step.text;
+        // A log-probability is sent only with its token's text, which may still turn out to be part of a stop string.
+        waiting.extend(step.logprob.filter(|_| !step.is_thought).map(|logprob| (step.start, logprob)));
+        let is_complete = matches!(step.finish, Some(Finish::Eos | Finish::Length));
+        for (start, logprob) in waiting.extract_if(.., |(start, _)| is_complete || *start < answer.len()) {
+            unsent.logprobs.push((answer.get(..start).unwrap_or(answer).chars().count(), logprob));
         }
-        !(self.text.is_empty() && self.thoughts.is_empty())
+        !(unsent.text.is_empty() && unsent.thoughts.is_empty())
     }
 }

@@ -1,16 +1,17 @@
-//! Embeddings: the one frame that a pipeline captures of each prompt, with its rows end to end.
+//! `/v1/embeddings`. A prompt's embedding is the one frame that the pipeline captures, with its rows concatenated.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::rows;
+use super::records;
+use super::response::{Embedding, EmbeddingList, EmbeddingUsage, Vector};
 use crate::engine::Dtype;
 use crate::server::ApiError;
 use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
 use crate::server::job::{JobHandle, JobRequest, Update};
 
-pub fn work(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
+pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
     let [(_, _, capture)] = Vec::from_iter(revision.saved())[..] else {
@@ -22,9 +23,9 @@ pub fn work(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result
         Some("base64") => true,
         Some(_) => return Err(ApiError::field("encoding_format", "must be `float` or `base64`")),
     };
-    let rows = rows::prompts(&mut fields, "input", handle.limits)?;
+    let rows = records::prompts(&mut fields, "input", handle.limits)?;
     let mut plan = request::plan(&revision, &mut fields, &[], handle.limits)?;
-    rows::adapt(&revision, &mut plan)?;
+    records::adapt_plan(&revision, &mut plan)?;
     fields.finish()?;
 
     let (mut data, mut tokens) = (Vec::new(), 0);
@@ -40,14 +41,14 @@ pub fn work(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result
         let embedding = if is_base64 {
             let mut bytes = Vec::new();
             Dtype::F32.encode(&frame.values, &mut bytes);
-            json!(BASE64_STANDARD.encode(bytes))
+            Vector::Base64(BASE64_STANDARD.encode(bytes))
         } else {
-            json!(*frame.values)
+            Vector::Float(frame.values.iter().copied().map(f64::from).collect())
         };
-        data.push(json!({"object": "embedding", "index": outcome.prompt, "embedding": embedding}));
+        data.push(Embedding { index: outcome.prompt, embedding });
         tokens += outcome.usage.prompt;
         Ok(())
     })?;
-    let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-    reply.json(&json!({"object": "list", "model": name, "data": data, "usage": usage}))
+    let usage = EmbeddingUsage { prompt_tokens: tokens, total_tokens: tokens };
+    reply.json(&EmbeddingList { model: name, data, usage })
 }

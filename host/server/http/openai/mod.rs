@@ -1,8 +1,9 @@
-//! OpenAI's protocol, where `model` is a pipeline's name.
+//! The OpenAI-compatible routes. A request's `model` is the name of a pipeline.
 
 mod complete;
 mod embed;
-mod rows;
+mod records;
+mod response;
 mod sampling;
 
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde_json::{Value, json};
 
 use self::complete::Kind;
+use self::response::{ModelCard, ModelList};
 use super::{reply, request};
 use crate::server::ApiError;
 use crate::server::Host;
@@ -22,7 +23,8 @@ use crate::server::revision::Revision;
 pub fn routes() -> Router<Arc<Host>> {
     let complete = |kind: Kind| {
         post(async move |State(host), request: Request| {
-            reply::answer(host, request, move |fields, handle, reply| complete::work(kind, fields, handle, reply)).await
+            reply::answer(host, request, move |fields, handle, reply| complete::respond(kind, fields, handle, reply))
+                .await
         })
     };
     Router::new()
@@ -32,24 +34,24 @@ pub fn routes() -> Router<Arc<Host>> {
         .route("/v1/completions", complete(Kind::Text))
         .route(
             "/v1/embeddings",
-            post(async |State(host), request: Request| reply::answer(host, request, embed::work).await),
+            post(async |State(host), request: Request| reply::answer(host, request, embed::respond).await),
         )
 }
 
-async fn models(State(host): State<Arc<Host>>) -> Json<Value> {
+async fn models(State(host): State<Arc<Host>>) -> Json<ModelList> {
     let catalog = host.catalog.lock();
-    let served = catalog.pipelines.iter().filter_map(|(name, listed)| Some(describe(name, listed.active.as_ref()?)));
-    Json(json!({"object": "list", "data": Vec::from_iter(served)}))
+    let served = catalog.pipelines.iter().filter_map(|(name, listed)| Some(model_card(name, listed.active.as_ref()?)));
+    Json(ModelList { data: served.collect() })
 }
 
 async fn model(
     State(host): State<Arc<Host>>,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<ModelCard>, ApiError> {
     let Path(name) = name.map_err(ApiError::invalid)?;
-    Ok(Json(describe(&name, &*request::revision(&host, &name)?)))
+    Ok(Json(model_card(&name, &*request::revision(&host, &name)?)))
 }
 
-fn describe(name: &str, revision: &Revision) -> Value {
-    json!({"id": name, "object": "model", "created": revision.built, "owned_by": "tapline"})
+fn model_card(name: &str, revision: &Revision) -> ModelCard {
+    ModelCard { id: name.into(), created: revision.built, owned_by: "tapline" }
 }

@@ -1,4 +1,4 @@
-//! A request's sampling fields, laid over the pipeline's sampler.
+//! Applies a request's sampling fields to the pipeline's sampler.
 
 use std::collections::BTreeMap;
 use std::mem::discriminant;
@@ -10,8 +10,10 @@ use crate::llama::{self, Chain, Grammar, Model, Stage};
 use crate::server::ApiError;
 use crate::server::http::request::Fields;
 
-/// A field replaces the pipeline's stage of its kind, or adds one. Grammars and biases only add.
+/// Returns `base` with the request's changes. A field replaces the stage of its kind, or adds one if there is none.
+/// `response_format` and `logit_bias` always add a stage.
 pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, ApiError> {
+    // Each stage comes with the field to blame if llama.cpp refuses it.
     let mut stages: Vec<_> = base.stages().into_iter().map(|stage| (stage, None)).collect();
     let mut number = |name: &'static str, range: RangeInclusive<f32>| match fields.take::<f32>(name)? {
         Some(value) if !range.contains(&value) => {
@@ -25,21 +27,21 @@ pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, 
     let repeat = number("repetition_penalty", 0.01..=10.0)?;
     let top_k = fields.take::<i64>("top_k")?.map(|k| Stage::TopK(usize::try_from(k).unwrap_or(0)));
 
-    let shaping = [
+    let requested = [
         temperature.map(Stage::Temperature),
         top_k,
         top_p.map(|p| Stage::TopP { p, min_keep: 1 }),
         min_p.map(|p| Stage::MinP { p, min_keep: 1 }),
     ];
-    if temperature.map_or(shaping.iter().any(Option::is_some), |temperature| temperature > 0.0) {
+    if temperature.map_or(requested.iter().any(Option::is_some), |temperature| temperature > 0.0) {
         stages.retain(|(stage, _)| !matches!(stage, Stage::Greedy));
     }
-    for stage in shaping.into_iter().flatten() {
+    for stage in requested.into_iter().flatten() {
         match stages.iter().position(|(old, _)| discriminant(old) == discriminant(&stage)) {
             Some(index) => stages[index].0 = stage,
             None => {
-                let picks = |(old, _): &(Stage, _)| matches!(old, Stage::Greedy | Stage::Mirostat { .. });
-                stages.insert(stages.iter().position(picks).unwrap_or(stages.len()), (stage, None));
+                let picks_token = |(old, _): &(Stage, _)| matches!(old, Stage::Greedy | Stage::Mirostat { .. });
+                stages.insert(stages.iter().position(picks_token).unwrap_or(stages.len()), (stage, None));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! From OpenAI's prompts and messages to rows.
+//! Turns the prompts or messages of an OpenAI request into input records.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,9 @@ use crate::server::http::request::Fields;
 use crate::server::revision::Revision;
 use crate::server::settings::RequestLimits;
 
-/// The protocol has no place for a row's id, or for one prompt's failure, and its clients send system
-/// messages whatever the pipeline has.
-pub fn adapt(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> {
+/// Fits a plan to the protocol, which has one answer for each prompt, no ids, and no way to fail only one prompt.
+/// A client's system message is joined to the pipeline's own.
+pub fn adapt_plan(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> {
     if !revision.pipeline.variants().0.is_empty() {
         return Err(ApiError::field("model", "names a pipeline that makes several prompts of each row"));
     }
@@ -27,29 +27,30 @@ pub fn adapt(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// A text, token ids, or a list of either. A text is the row's `text` and its `prompt`.
+/// Reads the field `name`: a text, token ids, or a list of either. A text becomes the columns `text` and `prompt`.
 pub fn prompts(fields: &mut Fields, name: &str, limits: RequestLimits) -> Result<Vec<Columns>, ApiError> {
     let prompts = match fields.require(name)? {
         Value::Array(list) if !list.first().is_some_and(Value::is_number) => list,
         one => vec![one],
     };
     limits.check_prompts(prompts.len())?;
-    let row = |prompt: Value| match prompt {
+    let record = |prompt: Value| match prompt {
         Value::String(_) => Ok(vec![("text", prompt.clone()), ("prompt", prompt)]),
         Value::Array(_) => Ok(vec![("token_ids", prompt)]),
         _ => Err(ApiError::field(name, "must be a text, a list of token ids, or a list of either")),
     };
-    with_labels(prompts.into_iter().map(row).collect::<Result<_, _>>()?, fields)
+    with_metadata(prompts.into_iter().map(record).collect::<Result<_, _>>()?, fields)
 }
 
+/// Reads the field `messages` as one record.
 pub fn conversation(fields: &mut Fields) -> Result<Vec<Columns>, ApiError> {
-    let messages = fields.require::<Vec<Columns>>("messages")?.into_iter().enumerate().map(message);
-    with_labels(vec![vec![("messages", messages.collect::<Result<_, _>>()?)]], fields)
+    let messages = fields.require::<Vec<Columns>>("messages")?.into_iter().enumerate().map(normalise_message);
+    with_metadata(vec![vec![("messages", messages.collect::<Result<_, _>>()?)]], fields)
 }
 
-/// What only labels a request goes into its rows, where templates and plugins can read it.
-fn with_labels(rows: Vec<Vec<(&str, Value)>>, fields: &mut Fields) -> Result<Vec<Columns>, ApiError> {
-    // Each row gets a copy.
+/// Adds `user`, `safety_identifier` and `metadata` to each record as columns, for templates and plugins to read.
+fn with_metadata(records: Vec<Vec<(&str, Value)>>, fields: &mut Fields) -> Result<Vec<Columns>, ApiError> {
+    // Bounded because each record gets a copy.
     const MAX_LABEL: usize = 2 << 10;
     let texts = |name| Ok::<_, ApiError>((name, json!(fields.take::<String>(name)?)));
     let mut labels = ["user", "safety_identifier"].into_iter().map(texts).collect::<Result<Vec<_>, _>>()?;
@@ -58,14 +59,14 @@ fn with_labels(rows: Vec<Vec<(&str, Value)>>, fields: &mut Fields) -> Result<Vec
     if let Some((name, _)) = labels.iter().find(|(_, label)| label.to_string().len() > MAX_LABEL) {
         return Err(ApiError::field(name, format!("is over {} KiB long", MAX_LABEL >> 10)));
     }
-    let columns = |row: Vec<(&str, Value)>| {
-        row.into_iter().chain(labels.clone()).map(|(name, value)| (name.into(), value)).collect()
+    let columns = |record: Vec<(&str, Value)>| {
+        record.into_iter().chain(labels.clone()).map(|(name, value)| (name.into(), value)).collect()
     };
-    Ok(rows.into_iter().map(columns).collect())
+    Ok(records.into_iter().map(columns).collect())
 }
 
-/// What this protocol adds to the cleaning that all messages get: `developer` is the system, and line breaks join parts.
-fn message((index, mut message): (usize, Columns)) -> Result<Value, ApiError> {
+/// Renames the role `developer` to `system`, and joins a message's text parts with line breaks.
+fn normalise_message((index, mut message): (usize, Columns)) -> Result<Value, ApiError> {
     if message.get("role").is_some_and(|role| role == "developer") {
         message.insert("role".into(), json!("system"));
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::report::{self, Failure};
 
-/// What goes with a `--label`.
+/// The flags that accompany `--label`.
 #[derive(clap::Args)]
 pub struct Labels {
     /// The positive label, against all others [default: 1, true, yes or positive]
@@ -23,7 +23,7 @@ pub struct Labels {
 }
 
 impl Labels {
-    pub fn with(&self, label: &str) -> Labelling {
+    pub fn labelling(&self, label: &str) -> Labelling {
         Labelling {
             label: label.to_owned(),
             positive: self.positive.clone(),
@@ -50,7 +50,7 @@ struct Data {
 impl Data {
     fn open(&self, run: &Path, labels: Option<&PathBuf>, classes: Classes) -> Result<Dataset, Failure> {
         let mut labelling =
-            Labelling { file: labels.or(self.labels.labels.as_ref()).cloned(), ..self.labels.with(&self.label) };
+            Labelling { file: labels.or(self.labels.labels.as_ref()).cloned(), ..self.labels.labelling(&self.label) };
         // A test run has no folds, so it need not have the column.
         labelling.group.take_if(|_| matches!(classes, Classes::Like(_)));
         let data = Dataset::open(&[run.to_owned()], self.capture.as_deref(), &labelling, classes)?;
@@ -59,33 +59,33 @@ impl Data {
     }
 }
 
-/// A data set's size and balance.
-pub fn describe(data: &Dataset, label: &str) -> String {
-    let (frames, positives) = (data.classes.len(), positives(data));
+/// Describes a data set's size and class balance in one line.
+pub fn describe_dataset(data: &Dataset, label: &str) -> String {
+    let (frames, positives) = (data.classes.len(), count_positives(data));
     format!("{frames} frames of `{}`, {positives} of them with {label} = {:?}", data.capture, data.positive)
 }
 
-fn positives(data: &Dataset) -> usize {
+fn count_positives(data: &Dataset) -> usize {
     data.classes.iter().filter(|&&class| class).count()
 }
 
-/// Warns of what keeps a test from showing how a probe does on new prompts of the same kind.
-fn check_test(data: &Dataset, test: &Dataset) {
+/// Warns if the test run shares prompts with the training run, or captured other hidden states.
+fn warn_about_test_run(data: &Dataset, test: &Dataset) {
     match test.overlap(data) {
         (0, _) => {}
         (shared, all) => {
             report::note(&format!("warning: {shared} of the test's {all} prompts are in the training run too"))
         }
     }
-    let twins =
+    let common_row =
         (0..data.rows.len()).find_map(|row| Some((row, test.rows.iter().position(|it| *it == data.rows[row])?)));
-    if let Some((ours, theirs)) = twins {
-        report::mismatches("the probe", &data.provenance(ours).mismatches(&test.provenance(theirs), true));
+    if let Some((train_row, test_row)) = common_row {
+        report::mismatches("the probe", &data.provenance(train_row).mismatches(&test.provenance(test_row), true));
     }
 }
 
 #[derive(clap::Args)]
-pub struct ProbeArguments {
+pub struct Arguments {
     #[command(flatten)]
     data: Data,
     /// Score on this run. Cross-validation then only chooses the layer
@@ -114,8 +114,8 @@ pub struct ProbeArguments {
     json: bool,
 }
 
-pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
-    let ProbeArguments { data: source, layer, folds, l2, seed, .. } = arguments;
+pub fn main(arguments: &Arguments) -> Result<(), Failure> {
+    let Arguments { data: source, layer, folds, l2, seed, .. } = arguments;
     let data = source.open(&source.run, None, Classes::ByLabel)?;
     let file = arguments.out.as_deref().map(NewFile::create).transpose()?;
     let test =
@@ -127,10 +127,10 @@ pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
             true,
         ));
     }
-    report::note(&describe(&data, &source.label));
+    report::note(&describe_dataset(&data, &source.label));
     if let Some(test) = &test {
-        report::note(&format!("The test has {}", describe(test, &source.label)));
-        check_test(&data, test);
+        report::note(&format!("The test has {}", describe_dataset(test, &source.label)));
+        warn_about_test_run(&data, test);
     }
     let probed =
         analysis::probe(&data, test.as_ref(), &ProbeOptions { layer: *layer, folds: *folds, l2: *l2, seed: *seed })?;
@@ -138,8 +138,8 @@ pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
     if probed.layers.iter().any(|layer| !layer.converged) {
         report::note("warning: some probes stopped short of their optimum; raise --l2");
     }
-    let is_chosen = probed.layers[0].cross_validated.is_some();
-    if test.is_some() && probed.layers.len() > 1 && !is_chosen {
+    let has_folds = probed.layers[0].cross_validated.is_some();
+    if test.is_some() && probed.layers.len() > 1 && !has_folds {
         report::note(
             "warning: the training run is too small to choose a layer by, so the first is taken; give --layer",
         );
@@ -150,8 +150,8 @@ pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
     }
     if arguments.json {
         let (frames, layers) = (data.classes.len(), &probed.layers);
-        let test = test.map(|test| json!({"frames": test.classes.len(), "positives": positives(&test)}));
-        let json = json!({"capture": data.capture, "positive": data.positive, "frames": frames, "positives": positives(&data), "test": test, "folds": probed.folds, "best_layer": best.layer, "layers": layers});
+        let test = test.map(|test| json!({"frames": test.classes.len(), "positives": count_positives(&test)}));
+        let json = json!({"capture": data.capture, "positive": data.positive, "frames": frames, "positives": count_positives(&data), "test": test, "folds": probed.folds, "best_layer": best.layer, "layers": layers});
         return report::result(&format!("{json:#}"));
     }
     let is_plain = probed.layers.iter().all(|it| it.row.point == best.point && it.row.token.is_none());
@@ -165,7 +165,7 @@ pub fn probe(arguments: &ProbeArguments) -> Result<(), Failure> {
     };
     let header = ["layer", "accuracy", "AUC", "shuffled accuracy", "shuffled AUC"].into_iter();
     let header =
-        header.chain(is_chosen.then_some("accuracy in training folds")).chain([""]).map(String::from).collect();
+        header.chain(has_folds.then_some("accuracy in training folds")).chain([""]).map(String::from).collect();
     report::result(&report::table(&Vec::from_iter(
         [header].into_iter().chain(probed.layers.iter().enumerate().map(line)),
     )))

@@ -1,32 +1,31 @@
-//! A plugin's instances as the engine's selector, stop condition and sink.
+//! Implements the engine's `Selector`, `StopCondition` and `Sink` by calling a plugin.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use super::bindings::{selector, sink, stop};
-use super::host::TokenView;
+use super::bindings::{TokenView, selector, sink, stop};
 use super::instance::Instance;
-use super::sandbox::{State, printable};
+use super::sandbox::printable;
 use super::{Cause, Error, Plugin, Role, Scene};
 use crate::engine::{
     Fault, Finish, Frame, Generated, Outcome, Selection, Selector, Sink, StopCondition, StoppedBy, Verdict,
 };
 use crate::prompt::Prompt;
 
-/// An instance that selects for one capture or one steering.
+/// A plugin instance that selects the tokens of one capture or one `steer` entry.
 pub struct PluginSelector {
     instance: Instance,
     guest: selector::Guest,
     options: selector::Options,
 }
 
-/// An instance that is a stop condition.
+/// A plugin instance that is asked after each generated token whether to stop.
 pub struct PluginStop {
     instance: Instance,
     guest: stop::Guest,
 }
 
-/// An instance that is a sink.
+/// A plugin instance that receives the frames of some captures, and can write files.
 pub struct PluginSink {
     instance: Instance,
     guest: sink::Guest,
@@ -34,11 +33,11 @@ pub struct PluginSink {
 }
 
 impl Plugin {
-    /// Opens an instance as the selector of the scene's capture number `capture`, or of none, for steering.
+    /// Opens an instance as the selector of the capture with this index in the scene, or with None for steering.
     pub fn selector(&self, scene: &Scene, capture: impl Into<Option<usize>>) -> Result<PluginSelector, Error> {
-        let store = State::store(self, Role::Selector, scene, Vec::from_iter(capture.into()), None);
-        let (mut instance, guest) = Instance::start(self, store, |store, raw| {
-            selector::GuestIndices::new(&self.0.compiled.pre)?.load(store, raw)
+        let shown = Vec::from_iter(capture.into());
+        let (mut instance, guest) = Instance::start(self, Role::Selector, scene, shown, None, |store, raw| {
+            selector::GuestIndices::new(&self.compiled.pre)?.load(store, raw)
         })?;
         let options = instance.open(async |store, config| guest.call_open(store, config).await)?;
         Ok(PluginSelector { instance, guest, options })
@@ -46,20 +45,21 @@ impl Plugin {
 
     /// Opens an instance as a stop condition that may watch some of the scene's captures.
     pub fn stop(&self, scene: &Scene, captures: &[usize]) -> Result<PluginStop, Error> {
-        let store = State::store(self, Role::Stop, scene, captures.into(), None);
-        let (mut instance, guest) =
-            Instance::start(self, store, |store, raw| stop::GuestIndices::new(&self.0.compiled.pre)?.load(store, raw))?;
+        let (mut instance, guest) = Instance::start(self, Role::Stop, scene, captures.into(), None, |store, raw| {
+            stop::GuestIndices::new(&self.compiled.pre)?.load(store, raw)
+        })?;
         instance.open(async |store, config| guest.call_open(store, config).await)?;
         Ok(PluginStop { instance, guest })
     }
 
     /// Opens an instance as a sink for some of the scene's captures, and creates its folder.
     pub fn sink(&self, scene: &Scene, captures: &[usize], folder: &Path) -> Result<PluginSink, Error> {
-        let created = std::fs::create_dir_all(folder);
-        created.map_err(|error| self.error(Cause::Load(format!("cannot create {}: {error}", folder.display()))))?;
-        let store = State::store(self, Role::Sink, scene, captures.into(), Some(folder));
+        let unwritable = |error| Cause::Load(format!("cannot create {}: {error}", folder.display()));
+        std::fs::create_dir_all(folder).map_err(|error| self.declaration.error(unwritable(error)))?;
         let (mut instance, guest) =
-            Instance::start(self, store, |store, raw| sink::GuestIndices::new(&self.0.compiled.pre)?.load(store, raw))?;
+            Instance::start(self, Role::Sink, scene, captures.into(), Some(folder), |store, raw| {
+                sink::GuestIndices::new(&self.compiled.pre)?.load(store, raw)
+            })?;
         instance.open(async |store, config| guest.call_open(store, config).await)?;
         Ok(PluginSink { instance, guest, captures: captures.into() })
     }
@@ -75,8 +75,9 @@ impl PluginSelector {
 impl Selector for PluginSelector {
     fn select(&mut self, prompt: &Arc<Prompt>) -> Result<Selection, Fault> {
         let Self { instance, guest, options } = self;
-        let selected = instance
-            .lend("select", (prompt, None), (), async |store, prompt, _| guest.call_select(store, prompt).await)?;
+        let selected = instance.call_with_prompt("select", (prompt, None), (), async |store, prompt, _| {
+            guest.call_select(store, prompt).await
+        })?;
         let positions = selected
             .map_err(|message| Fault::Prompt(format!("plugin `{}`: {}", instance.name(), printable(&message))))?;
         if let Some(beyond) = positions.iter().find(|&&position| position as usize >= prompt.tokens.len()) {
@@ -95,17 +96,18 @@ impl Selector for PluginSelector {
 
     fn keep(&mut self, prompt: &Arc<Prompt>, frame: &Frame) -> Result<bool, Fault> {
         let Self { instance, guest, .. } = self;
-        let kept = instance.lend("keep", (prompt, None), frame.clone(), async |store, prompt, frame| {
+        let kept = instance.call_with_prompt("keep", (prompt, None), frame.clone(), async |store, prompt, frame| {
             guest.call_keep(store, prompt, frame).await
         })?;
-        Ok(instance.accept("keep", kept)?)
+        Ok(instance.or_fail("keep", kept)?)
     }
 
     fn retain(&mut self, prompt: &Arc<Prompt>, kept: &mut Vec<usize>) -> Result<(), Fault> {
         let Self { instance, guest, .. } = self;
-        let retained = instance
-            .lend("retain", (prompt, None), (), async |store, prompt, _| guest.call_retain(store, prompt).await)?;
-        let Some(retained) = instance.accept("retain", retained)? else { return Ok(()) };
+        let retained = instance.call_with_prompt("retain", (prompt, None), (), async |store, prompt, _| {
+            guest.call_retain(store, prompt).await
+        })?;
+        let Some(retained) = instance.or_fail("retain", retained)? else { return Ok(()) };
         if let Some(stray) = retained.iter().find(|&&position| kept.binary_search(&(position as usize)).is_err()) {
             return Err(instance
                 .failed("retain", format!("it retained position {stray}, which it had not kept"))
@@ -125,10 +127,10 @@ impl StopCondition for PluginStop {
     fn check(&mut self, prompt: &Arc<Prompt>, token: &Generated<'_>) -> Result<Verdict, Fault> {
         let Self { instance, guest } = self;
         let view = TokenView::from(token);
-        let checked = instance.lend("check", (prompt, None), view, async |store, prompt, token| {
+        let checked = instance.call_with_prompt("check", (prompt, None), view, async |store, prompt, token| {
             guest.call_check(store, prompt, token).await
         })?;
-        Ok(match instance.accept("check", checked)? {
+        Ok(match instance.or_fail("check", checked)? {
             None => Verdict::Continue { hold: 0 },
             Some(reason) => {
                 let by = StoppedBy { plugin: instance.name().to_owned(), reason: printable(&reason) };
@@ -149,19 +151,20 @@ impl Sink for PluginSink {
         if !captures.contains(&frame.capture) {
             return Ok(());
         }
-        let written = instance.lend("write", (prompt, None), frame.clone(), async |store, prompt, frame| {
-            guest.call_write(store, prompt, frame).await
-        })?;
-        Ok(instance.accept("write", written)?)
+        let written =
+            instance.call_with_prompt("write", (prompt, None), frame.clone(), async |store, prompt, frame| {
+                guest.call_write(store, prompt, frame).await
+            })?;
+        Ok(instance.or_fail("write", written)?)
     }
 
     fn finish_prompt(&mut self, prompt: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault> {
         let Self { instance, guest, .. } = self;
-        let finished = instance.lend("finish", (prompt, Some(outcome)), (), async |store, prompt, _| {
+        let finished = instance.call_with_prompt("finish", (prompt, Some(outcome)), (), async |store, prompt, _| {
             guest.call_finish(store, prompt).await
         })?;
-        instance.hand_over(outcome);
-        Ok(instance.accept("finish", finished)?)
+        instance.collect_attachments(outcome);
+        Ok(instance.or_fail("finish", finished)?)
     }
 
     fn close(&mut self) -> Result<(), Fault> {
@@ -170,6 +173,6 @@ impl Sink for PluginSink {
             return Ok(());
         }
         let closed = instance.call("close", async |store| guest.call_close(store).await)?;
-        Ok(instance.accept("close", closed)?)
+        Ok(instance.or_fail("close", closed)?)
     }
 }
