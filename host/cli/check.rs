@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 
-use crate::engine::{SessionEstimate, Steering};
-use crate::llama::MEDIA_TOKEN;
-use crate::prompt::Prompt;
-use crate::runner::{self, Estimate};
 use indicatif::HumanBytes;
 
 use super::progress::{self, printable};
 use super::report::{self, Failure};
+use crate::engine::{SessionEstimate, Steering};
+use crate::llama::MEDIA_TOKEN;
+use crate::prompt::Prompt;
+use crate::runner::{self, Estimate};
 
 const SHOWN_PROMPTS: usize = 3;
-/// Of a long stretch of tokens that are all selected or all not, so many are shown at each end.
+/// A long stretch of tokens that are all selected, or all not, is cut down to this many at each end.
 const SHOWN_TOKENS: usize = 24;
 
 #[derive(clap::Args)]
@@ -29,15 +29,15 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     for (kind, list) in [("warning", &checked.warnings), ("error", &checked.problems)] {
         list.iter().for_each(|problem| report::note(&format!("{kind}: {}\n", report::render(problem))));
     }
-    match (checked.outlook, checked.problems.len()) {
-        (Some(outlook), 0) => report::result(&printable(&describe(&outlook))),
+    match (checked.estimate, checked.problems.len()) {
+        (Some(estimate), 0) => report::result(&printable(&describe(&estimate))),
         (_, count) => {
             Err(Failure::new(format!("the pipeline has {count} problem{}", if count == 1 { "" } else { "s" }), true))
         }
     }
 }
 
-fn describe(Estimate { loaded, resolved, forecast, first, points, estimate, .. }: &Estimate) -> String {
+fn describe(Estimate { loaded, resolved, forecast, first, sweep_runs, session }: &Estimate) -> String {
     let (info, about) = (&loaded.info, if forecast.is_exact { "" } else { "about " });
     let mut lines = vec![
         format!(
@@ -49,7 +49,7 @@ fn describe(Estimate { loaded, resolved, forecast, first, points, estimate, .. }
         ),
         format!("prompts  {}{}", if resolved.plan.prompts.window.is_some() { about } else { "" }, forecast.prompts),
     ];
-    if let Some(SessionEstimate { fast_paths, session, planned }) = estimate {
+    if let Some(SessionEstimate { fast_paths, session, planned }) = session {
         let (precision, cache_type) = (session.precision.unwrap_or_default(), session.cache_type.unwrap_or_default());
         let cap = HumanBytes(session.memory.map_or(0, |cap| cap.0));
         lines.push(format!("speed    {fast_paths}"));
@@ -57,7 +57,7 @@ fn describe(Estimate { loaded, resolved, forecast, first, points, estimate, .. }
         lines
             .push(format!("memory   {about}{} planned beyond the weights, under a cap of {cap}", HumanBytes(*planned)));
     }
-    lines.extend((*points > 0).then(|| format!("sweep    {points} runs, of which this is the first")));
+    lines.extend((*sweep_runs > 0).then(|| format!("sweep    {sweep_runs} runs, of which this is the first")));
     let mut names = Vec::from_iter(resolved.captures.keys().cloned());
     for (name, what) in resolved.plan.steer.iter().map(Steering::describe) {
         let tokens = crate::prompt::cell_text(&resolved.record["steer"][name]["tokens"]);

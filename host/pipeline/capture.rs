@@ -2,17 +2,16 @@
 
 use indexmap::IndexSet;
 
-use super::Problem;
 use super::cursor::Cursor;
-use super::spec::{CaptureSpec, Indices, NumberOr, RangeSpec, RowSpec, SelectorSpec, Selectors};
-use super::yaml::Shape;
+use super::problem::Problem;
+use super::spec::{self, CaptureSpec, Indices, NumberOr, RangeSpec, RowSpec, SelectorSpec, Selectors, Shape};
 use crate::engine::{CapturePlan, Pick, Point, Site, SiteError, Tokens, resolve_index};
 use crate::llama::Graph;
 use crate::prompt::Template;
 
 const PLACEHOLDER: &str = "{layer}";
 
-/// What captures are resolved against.
+/// What captures and steerings are resolved against.
 pub struct Resolver<'a> {
     pub graph: &'a Graph,
     /// The graph with the session's cache type and kernels, which must have every site too.
@@ -30,7 +29,7 @@ enum Target<'a> {
 
 impl Resolver<'_> {
     pub fn capture(&self, name: &str, spec: &CaptureSpec, at: &Cursor) -> Result<CapturePlan, Problem> {
-        let (sites, tokens) = match &spec.rows {
+        let (sites, tokens) = match &*spec.rows {
             Some(rows) => {
                 let others = [
                     ("layers", spec.layers.is_some()),
@@ -40,26 +39,16 @@ impl Resolver<'_> {
                     ("pool", spec.pool.is_some()),
                     ("skip_special", spec.skip_special.is_some()),
                 ];
-                at.forbid(&others, "with `rows`, where each row says what it is")?;
+                at.forbid(&others, "with `rows`, where each row says what it is");
                 let row = |(index, row)| self.row(row, &at.key("rows").key(index));
-                (rows.iter().enumerate().map(row).collect::<Result<Vec<_>, _>>()?, Tokens::PerRow)
+                (at.keep_all(rows.iter().enumerate().map(row)), Tokens::PerRow)
             }
             None => {
-                let layers =
-                    spec.layers.as_ref().map(|layers| self.layer_list(layers, &at.key("layers"))).transpose()?;
-                let sites = self.sites(target(spec.point, &spec.tensor, at)?, layers, "layers", at)?;
-                let skip_special = spec.skip_special.unwrap_or(false);
-                (
-                    sites,
-                    Tokens::Selected {
-                        picks: self.picks(
-                            spec.tokens.as_ref().unwrap_or(&Shape::Scalar(SelectorSpec::Last)),
-                            &at.key("tokens"),
-                        )?,
-                        skip_special,
-                        pool: spec.pool,
-                    },
-                )
+                let layers = spec.layers.as_ref().map(|layers| self.layer_list(layers, &at.key("layers")));
+                let sites = at.keep(self.sites(target(*spec.point, &spec.tensor, at), layers, "layers", at));
+                let tokens = spec.tokens.as_ref().unwrap_or(&Shape::Scalar(SelectorSpec::Last));
+                let (picks, skip_special) = (self.picks(tokens, &at.key("tokens")), spec.skip_special.unwrap_or(false));
+                (sites.unwrap_or_default(), Tokens::Selected { picks, skip_special, pool: spec.pool.map(Into::into) })
             }
         };
         let first = sites.first().ok_or_else(|| at.problem("the capture has no rows"))?;
@@ -74,12 +63,12 @@ impl Resolver<'_> {
     fn row(&self, spec: &RowSpec, at: &Cursor) -> Result<Site, Problem> {
         let layer = spec.layer.map(|layer| self.layer(layer, &at.key("layer"))).transpose()?;
         let mut site =
-            self.sites(target(spec.point, &spec.tensor, at)?, layer.map(|it| vec![it]), "layer", at)?.remove(0);
+            self.sites(target(*spec.point, &spec.tensor, at), layer.map(|it| vec![it]), "layer", at)?.remove(0);
         site.label.token = Some(spec.token);
         Ok(site)
     }
 
-    /// One site for each layer, or one for a target that has no layers. `key` names the layers.
+    /// One site for each layer, or one for a target that has no layers. `key` is `layers` or `layer`.
     fn sites(&self, target: Target, layers: Option<Vec<usize>>, key: &str, at: &Cursor) -> Result<Vec<Site>, Problem> {
         let (name, has_layers) = match target {
             Target::Point(point) => (point.to_string(), point.has_layers()),
@@ -89,7 +78,7 @@ impl Resolver<'_> {
             return Err(at.problem(format!("`{name}` needs `{key}`")).help(self.valid_layers()));
         }
         let without = if matches!(target, Target::Tensor(_)) { PLACEHOLDER } else { "layers" };
-        at.forbid(&[(key, !has_layers && layers.is_some())], &format!("with `{name}`, which has no {without}"))?;
+        at.forbid(&[(key, !has_layers && layers.is_some())], &format!("with `{name}`, which has no {without}"));
         let site = |layer: usize| match target {
             Target::Point(point) => Site::point(self.graph, point, layer).map_err(|error| {
                 let exists = |point: &Point| Site::point(self.graph, *point, layer).is_ok();
@@ -108,19 +97,28 @@ impl Resolver<'_> {
         };
         let key = if matches!(target, Target::Tensor(_)) { "tensor" } else { "point" };
         let checked = |site: Site| at.key(key).check(site.check_in(self.session_graph)).map(|()| site);
-        layers.unwrap_or(vec![0]).into_iter().map(|layer| site(layer).and_then(checked)).collect()
+        layers
+            .filter(|_| has_layers)
+            .unwrap_or(vec![0])
+            .into_iter()
+            .map(|layer| site(layer).and_then(checked))
+            .collect()
     }
 
-    pub fn layer_list(&self, layers: &Indices, at: &Cursor) -> Result<Vec<usize>, Problem> {
-        let layers: Vec<_> = match span(layers, at)? {
-            Span::List(list) => {
-                (0..).zip(list).map(|(index, layer)| self.layer(layer, &at.key(index))).collect::<Result<_, _>>()?
+    /// Reports the layers that do not exist, and returns the others.
+    pub fn layer_list(&self, layers: &Indices, at: &Cursor) -> Vec<usize> {
+        let layers: Vec<_> = match at.keep(span(layers, at)) {
+            Some(Span::List(list)) => at.keep_all((0..).zip(list).map(|(index, it)| self.layer(it, &at.key(index)))),
+            Some(Span::Range { from, to, step }) => {
+                let ends = at.keep(self.layer(from, &at.key("from"))).zip(at.keep(self.layer(to, &at.key("to"))));
+                ends.into_iter().flat_map(|(from, to)| (from..=to).step_by(step)).collect()
             }
-            Span::Range { from, to, step } => {
-                (self.layer(from, &at.key("from"))?..=self.layer(to, &at.key("to"))?).step_by(step).collect()
-            }
+            None => Vec::new(),
         };
-        if layers.is_empty() { Err(at.problem("`from` is after `to`, so there are no layers")) } else { Ok(layers) }
+        if layers.is_empty() {
+            at.refuse("`from` is after `to`, so there are no layers");
+        }
+        layers
     }
 
     pub fn layer(&self, layer: i64, at: &Cursor) -> Result<usize, Problem> {
@@ -136,11 +134,12 @@ impl Resolver<'_> {
         )
     }
 
-    pub fn picks(&self, tokens: &Selectors, at: &Cursor) -> Result<Vec<Pick>, Problem> {
+    /// Reports the selectors that are wrong, and resolves the others.
+    pub fn picks(&self, tokens: &Selectors, at: &Cursor) -> Vec<Pick> {
         if tokens.items().is_empty() {
-            return Err(at.problem("the list of selectors is empty"));
+            at.refuse("the list of selectors is empty");
         }
-        Ok(at.each(tokens).into_iter().map(|(one, at)| self.pick(one, &at)).collect::<Result<Vec<_>, _>>()?.concat())
+        at.keep_all::<_, Vec<_>>(at.each(tokens).map(|(one, at)| self.pick(one, &at))).concat()
     }
 
     fn pick(&self, spec: &SelectorSpec, at: &Cursor) -> Result<Vec<Pick>, Problem> {
@@ -151,19 +150,13 @@ impl Resolver<'_> {
             SelectorSpec::Prompt | SelectorSpec::All => Pick::Prompt,
             SelectorSpec::Generated if self.generates => Pick::Generated,
             SelectorSpec::Generated => {
-                return Err(at
-                    .problem("nothing is generated")
-                    .following(&["generate"])
-                    .help("add `generate: {max_tokens: 64}`"));
+                return Err(at.problem("nothing is generated").help("add `generate: {max_tokens: 64}`"));
             }
             SelectorSpec::Media if self.has_projector => Pick::Media,
             SelectorSpec::Media => {
-                return Err(at
-                    .problem("there is no media")
-                    .following(&["projector"])
-                    .help("set `model.projector` and `prompts.media`"));
+                return Err(at.problem("there is no media").help("set `model.projector` and `prompts.media`"));
             }
-            // It joins the job as one of its parts.
+            // The runner adds a plugin's selector to the job's hooks.
             SelectorSpec::Plugin(_) => return Ok(Vec::new()),
             SelectorSpec::Role(role) => Pick::Role(role.clone()),
             SelectorSpec::Positions(positions) => match span(positions, &at.key("positions"))? {
@@ -176,12 +169,15 @@ impl Resolver<'_> {
     }
 }
 
-fn target<'a>(point: Option<Point>, tensor: &'a Option<String>, at: &Cursor) -> Result<Target<'a>, Problem> {
-    at.forbid(&[("tensor", point.is_some() && tensor.is_some())], "with `point`; choose one")?;
-    Ok(tensor.as_deref().map_or(Target::Point(point.unwrap_or(Point::ResidPost)), Target::Tensor))
+fn target<'a>(point: Option<spec::Point>, tensor: &'a Option<String>, at: &Cursor) -> Target<'a> {
+    at.forbid(&[("tensor", point.is_some() && tensor.is_some())], "with `point`; choose one");
+    match (point, tensor) {
+        (None, Some(tensor)) => Target::Tensor(tensor),
+        _ => Target::Point(point.map_or(Point::ResidPost, Into::into)),
+    }
 }
 
-/// Indices that are not empty by their form alone.
+/// Layers or positions, whose list is not empty and whose step is not 0.
 enum Span {
     List(Vec<i64>),
     Range { from: i64, to: i64, step: usize },
@@ -195,8 +191,10 @@ fn span(indices: &Indices, at: &Cursor) -> Result<Span, Problem> {
             .problem(format!("`{word}` is not a number"))
             .help("write one such as 7, [7, -1], all or {from: 4, to: 12, step: 2}")),
         Shape::List(list) if list.is_empty() => Err(at.problem("the list is empty")),
-        Shape::List(list) => Ok(Span::List(list.clone())),
-        Shape::Map(RangeSpec { step: Some(0), .. }) => Err(at.key("step").problem("`step` must be at least 1")),
+        Shape::List(list) => Ok(Span::List(list.to_vec())),
+        Shape::Map(RangeSpec { step, .. }) if **step == Some(0) => {
+            Err(at.key("step").problem("`step` must be at least 1"))
+        }
         Shape::Map(RangeSpec { from, to, step }) => Ok(Span::Range { from: *from, to: *to, step: step.unwrap_or(1) }),
     }
 }

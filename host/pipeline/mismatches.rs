@@ -2,13 +2,16 @@
 
 use std::path::Path;
 
-use super::{Pipeline, Problem, Resolved, Sources, folder_of};
+use super::load::Pipeline;
+use super::problem::Problem;
+use super::resolve::Resolved;
+use super::sources::Sources;
 use crate::engine::{Label, Point};
 use crate::output::{ModelInfo, Provenance};
 
 impl Pipeline {
     /// A warning for each way in which a steering vector or a plugin's file does not suit its use.
-    pub fn mismatches(&self, resolved: &Resolved, model: &ModelInfo) -> Vec<Problem> {
+    pub(crate) fn mismatches(&self, resolved: &Resolved, model: &ModelInfo) -> Vec<Problem> {
         let recorded = |path: &Path| Provenance::read(&Sources::default().read(path).ok()?);
         let mut found = Vec::new();
         let mut warn = |keys: &[&str], path: &Path, mismatches: Vec<String>| {
@@ -16,8 +19,8 @@ impl Pipeline {
         };
 
         let steered = Label { point: Some(Point::ResidPost), layer: None, tensor: None, token: None };
-        for (name, steering) in &self.spec.steer {
-            let path = folder_of(&self.path).join(&steering.vector);
+        for (name, steering) in &*self.spec.steer {
+            let path = self.folder().path.join(&steering.vector);
             // A direction is usually found at some tokens and added at others.
             let mismatches =
                 recorded(&path).map(|it| it.mismatches(&Provenance::of(model, &().into(), &steered), false));
@@ -27,7 +30,7 @@ impl Pipeline {
         for (index, plugin) in self.wiring.plugins.iter().enumerate() {
             let given = self.wiring.uses.iter().filter(|used| used.plugin == index).flat_map(|used| &used.captures);
             let mut captures = Vec::from_iter(given.filter_map(|&capture| resolved.captures.get_index(capture)));
-            // The bundled plugins' way of choosing one.
+            // The bundled plugins read only the capture that `config.capture` names.
             if let Some(chosen) = captures.iter().find(|(name, _)| plugin.config["capture"] == **name) {
                 captures = vec![*chosen];
             }

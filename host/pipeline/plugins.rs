@@ -1,42 +1,14 @@
-//! `plugins`, and the places that use them.
+//! Checks `plugins`, and finds the places that use them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
 
-use super::Problem;
 use super::cursor::Cursor;
-use super::generate::StopSpec;
-use super::spec::{SelectorSpec, Spec};
+use super::problem::{Problem, Problems};
+use super::spec::{PluginSpec, SelectorSpec, Shape, SinkSpec, Spec};
 use super::yaml::Node;
-use crate::plugin::{BUILTINS, Declaration, Limits, Role, Source};
-use crate::prompt::Columns;
-
-#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PluginSpec {
-    /// `builtin:NAME`, a `.wasm` file, or a built project's folder.
-    pub source: String,
-    /// Given to the plugin as JSON.
-    #[serde(default)]
-    config: Columns,
-    /// The only files that it can read, by the names under which it does.
-    #[serde(default)]
-    pub files: IndexMap<String, PathBuf>,
-    /// What each instance may use.
-    #[serde(default)]
-    limits: Limits,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SinkSpec {
-    /// Its name under `plugins`.
-    plugin: String,
-    /// The captures that it is given. Default: all.
-    captures: Option<Vec<String>>,
-}
+use crate::plugin::{BUILTINS, Declaration, Role, Source};
 
 /// A pipeline's plugins, and what each is used as.
 #[derive(Debug, Clone, Default)]
@@ -50,13 +22,13 @@ pub struct Wiring {
 /// One use of a plugin, which is one instance in each job.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Use {
-    /// Its index among the plugins.
+    /// The index in `Wiring::plugins`.
     pub plugin: usize,
-    /// What it is used as.
+    /// Selector, stop condition or sink.
     pub role: Role,
     /// By index in the plan: a selector's one capture, or those that a stop condition or a sink is given.
     pub captures: Vec<usize>,
-    /// The steering that it selects for, in place of a capture.
+    /// For a selector under `steer`, the index of that steering in the plan.
     pub steering: Option<usize>,
 }
 
@@ -66,7 +38,7 @@ impl Wiring {
         self.uses.iter().filter(|used| used.role == Role::Sink).flat_map(|used| used.captures.iter().copied())
     }
 
-    /// That of a manifest's pipeline, whose model and prompts need not be at hand. Paths in `overrides` are
+    /// The wiring of a manifest's pipeline, whose model and prompts need not be at hand. Paths in `overrides` are
     /// relative to the working folder.
     pub(crate) fn recorded(pipeline: &serde_json::Value, overrides: &[String]) -> Result<Self, Problem> {
         let parts = ["model", "capture", "steer", "generate", "plugins", "output"]
@@ -74,98 +46,108 @@ impl Wiring {
         let text = serde_json::Value::from_iter(parts.into_iter().filter(|(_, value)| !value.is_null())).to_string();
         let mut root = Node::parse("the manifest's pipeline".into(), &text)?;
         overrides.iter().try_for_each(|assignment| root.set(assignment))?;
-        wiring(&Spec::deserialize(&root)?, &std::env::current_dir().unwrap_or_default(), &Cursor::new(&root))
+        Problems::first(|problems| {
+            let spec = root.deserialize(problems)?;
+            Ok(wiring(&spec, &std::env::current_dir().unwrap_or_default(), &Cursor::new(&root, problems)))
+        })
     }
 }
 
-pub fn wiring(spec: &Spec, base: &Path, at: &Cursor) -> Result<Wiring, Problem> {
-    at.key("plugins").check_names(spec.plugins.keys())?;
-    let uses = uses(spec, at)?;
-    let mut plugins = Vec::new();
-    for (index, (name, PluginSpec { source, config, files, limits })) in spec.plugins.iter().enumerate() {
-        let at = at.key("plugins").key(name);
-        if !uses.iter().any(|used| used.plugin == index) {
+/// A plugin that has a problem is left out, with its uses.
+pub fn wiring(spec: &Spec, base: &Path, root: &Cursor) -> Wiring {
+    root.key("plugins").check_names(spec.plugins.keys());
+    let uses = uses(spec, root);
+    // A use that has a problem may have been meant for any plugin and any capture.
+    let mut lists = vec![root.key("generate").key("stop"), root.key("output").key("sinks")];
+    lists.extend(spec.capture.keys().map(|name| root.key("capture").key(name).key("tokens")));
+    lists.extend(spec.steer.keys().map(|name| root.key("steer").key(name).key("tokens")));
+    let has_all_uses = !lists.iter().any(Cursor::has_problem);
+
+    let mut plugins = IndexMap::new();
+    for (index, (name, written)) in spec.plugins.iter().enumerate().take_while(|_| !root.is_full()) {
+        let at = root.key("plugins").key(name);
+        if uses.iter().any(|used| used.plugin == index) {
+            let declared = at.keep(declaration(name, written, base, &at)).filter(|_| !at.has_problem());
+            plugins.extend(declared.map(|declared| (index, declared)));
+        } else if has_all_uses {
             let help =
                 format!("put {{plugin: {name}}} in a capture's `tokens`, in `generate.stop` or in `output.sinks`");
-            return Err(at
-                .problem(format!("the plugin `{name}` is never used"))
-                .following(&[name, "tokens", "stop", "sinks"])
-                .help(help));
+            at.report(at.problem(format!("the plugin `{name}` is never used")).help(help));
         }
-        let source = Source::parse(source, base).ok_or_else(|| {
-            let names = BUILTINS.each_ref().map(|builtin| Source::Builtin(builtin).to_string());
-            at.key("source").problem("there is no such bundled plugin").choices(source, &names)
-        })?;
-        let files = files.iter().map(|(name, path)| (name.clone(), base.join(path))).collect();
-        plugins.push(Declaration { name: name.clone(), source, config: config.clone().into(), files, limits: *limits });
     }
-    for (index, (name, capture)) in spec.capture.iter().enumerate() {
-        let at = at.key("capture").key(name);
-        let is_read = uses.iter().any(|used| used.captures.contains(&index));
-        at.forbid(&[("save", capture.save == Some(false) && !is_read)], "to turn off a capture that no plugin reads")?;
-        at.forbid(&[("index", capture.save == Some(false) && capture.index == Some(true))], "with `save: false`")?;
+    for (index, (name, capture)) in spec.capture.iter().enumerate().filter(|(_, (_, it))| *it.save == Some(false)) {
+        let at = root.key("capture").key(name);
+        let is_unread = has_all_uses
+            && !root.key("plugins").has_problem()
+            && !uses.iter().any(|used| used.captures.contains(&index));
+        at.forbid(&[("save", is_unread)], "to turn off a capture that no plugin reads");
+        at.forbid(&[("index", *capture.index == Some(true))], "with `save: false`");
     }
-    Ok(Wiring { plugins, uses })
+    let uses = uses.into_iter().filter_map(|used| Some(Use { plugin: plugins.get_index_of(&used.plugin)?, ..used }));
+    Wiring { uses: uses.collect(), plugins: plugins.into_values().collect() }
 }
 
-fn uses(spec: &Spec, at: &Cursor) -> Result<Vec<Use>, Problem> {
+fn declaration(name: &str, spec: &PluginSpec, base: &Path, at: &Cursor) -> Result<Declaration, Problem> {
+    let source = Source::parse(&spec.source, base).ok_or_else(|| {
+        let names = BUILTINS.each_ref().map(|builtin| Source::Builtin(builtin).to_string());
+        at.key("source").problem("there is no such bundled plugin").choices(&spec.source, &names)
+    })?;
+    let files = spec.files.iter().map(|(name, path)| (name.clone(), base.join(path))).collect();
+    Ok(Declaration { name: name.to_owned(), source, config: spec.config.clone().into(), files, limits: spec.limits })
+}
+
+/// Here `Use::plugin` is an index in `spec.plugins`.
+fn uses(spec: &Spec, root: &Cursor) -> Vec<Use> {
     let mut uses: Vec<Use> = Vec::new();
     let mut add = |name: &str, role, (captures, steering): (Vec<usize>, Option<usize>), at: Cursor| {
-        let plugin = index_in(&spec.plugins, name, "plugin", &at.key("plugin"))?;
+        let Some(plugin) = find(&spec.plugins, &root.key("plugins"), name, "plugin", &at.key("plugin")) else { return };
         let repeats = |used: &Use| {
             (used.plugin, used.role) == (plugin, role)
                 && (role != Role::Selector || (&used.captures, used.steering) == (&captures, steering))
         };
         if uses.iter().any(repeats) {
-            return Err(at
-                .problem(format!("the plugin `{name}` is listed twice here"))
-                .help("declare it again under another name"));
+            let problem = at.problem(format!("the plugin `{name}` is listed twice here"));
+            return at.report(problem.help("declare it again under another name"));
         }
         uses.push(Use { plugin, role, captures, steering });
-        Ok(())
     };
     let captures =
-        (0..).zip(&spec.capture).map(|(index, (name, it))| ("capture", name, &it.tokens, (vec![index], None)));
+        (0..).zip(&*spec.capture).map(|(index, (name, it))| ("capture", name, &it.tokens, (vec![index], None)));
     let steerings =
-        (0..).zip(&spec.steer).map(|(index, (name, it))| ("steer", name, &it.tokens, (Vec::new(), Some(index))));
+        (0..).zip(&*spec.steer).map(|(index, (name, it))| ("steer", name, &it.tokens, (Vec::new(), Some(index))));
     for (key, name, tokens, target) in captures.chain(steerings) {
-        let at = at.key(key).key(name).key("tokens");
+        let at = root.key(key).key(name).key("tokens");
         for (selector, at) in tokens.iter().flat_map(|tokens| at.each(tokens)) {
             if let SelectorSpec::Plugin(plugin) = selector {
-                add(plugin, Role::Selector, target.clone(), at)?;
+                add(plugin, Role::Selector, target.clone(), at);
             }
         }
     }
+    let all_captures = || Vec::from_iter(0..spec.capture.len());
     for (index, stop) in spec.generate.iter().flat_map(|generate| generate.stops()).enumerate() {
-        if let StopSpec::Map(stop) = stop {
-            add(
-                &stop.plugin,
-                Role::Stop,
-                ((0..spec.capture.len()).collect(), None),
-                at.key("generate").key("stop").key(index),
-            )?;
+        if let Shape::Map(stop) = stop {
+            add(&stop.plugin, Role::Stop, (all_captures(), None), root.key("generate").key("stop").key(index));
         }
     }
     for (index, SinkSpec { plugin, captures }) in spec.output.sinks.iter().enumerate() {
-        let at = at.key("output").key("sinks").key(index);
-        let find =
-            |(index, name): (usize, &String)| index_in(&spec.capture, name, "capture", &at.key("captures").key(index));
-        let mut captures: Vec<_> = match captures {
-            Some(names) => names.iter().enumerate().map(find).collect::<Result<_, _>>()?,
-            None => (0..spec.capture.len()).collect(),
+        let at = root.key("output").key("sinks").key(index);
+        let capture = |(index, name): (usize, &String)| {
+            find(&spec.capture, &root.key("capture"), name, "capture", &at.key("captures").key(index))
         };
+        let mut captures =
+            captures.as_ref().map_or_else(all_captures, |names| names.iter().enumerate().filter_map(capture).collect());
         captures.sort_unstable();
         captures.dedup();
-        add(plugin, Role::Sink, (captures, None), at)?;
+        add(plugin, Role::Sink, (captures, None), at);
     }
-    Ok(uses)
+    uses
 }
 
-fn index_in<T>(declared: &IndexMap<String, T>, name: &str, what: &str, at: &Cursor) -> Result<usize, Problem> {
-    let missing = || {
-        at.problem(format!("there is no {what} `{name}`"))
-            .following(&[name])
-            .choices(name, &Vec::from_iter(declared.keys()))
-    };
-    declared.get_index_of(name).ok_or_else(missing)
+/// The index of `name` in the mapping at `section`. Reports at `at` that there is none, unless it was left out.
+fn find<T>(declared: &IndexMap<String, T>, section: &Cursor, name: &str, what: &str, at: &Cursor) -> Option<usize> {
+    let index = declared.get_index_of(name);
+    if index.is_none() && !section.key(name).has_problem() {
+        at.report(at.problem(format!("there is no {what} `{name}`")).choices(name, &Vec::from_iter(declared.keys())));
+    }
+    index
 }

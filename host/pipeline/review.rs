@@ -1,119 +1,87 @@
-//! Finds all of a pipeline's problems at once.
-//!
-//! Loading stops at the first. So we mend or remove what it points at, load again, and keep quiet about
-//! what merely follows from a removal.
+//! Loading and resolving a pipeline for `tapline check`, which wants every problem and not only the first.
 
 use std::path::Path;
 
-use super::spec::SelectorSpec;
-use super::yaml::{Node, Shape};
-use super::{Pipeline, Problem, Sources};
-use crate::prompt::{Columns, Template, column, missing_column};
+use super::cursor::Cursor;
+use super::load::{self, Pipeline};
+use super::model::Companions;
+use super::plugins;
+use super::problem::{Problem, Problems};
+use super::resolve::Resolved;
+use super::sources::Sources;
+use crate::llama::Model;
 
-const MAX_PROBLEMS: usize = 100;
-/// Stands in for a model that is wrongly named, so that the rest can be looked at.
-const NO_MODEL: &str = "model.source=hf:no/model";
-
-/// What is left of a pipeline without its problems.
-pub struct Reviewed<T> {
-    /// In the order found.
-    pub problems: Vec<Problem>,
-    /// What `examine` made of the rest.
-    pub rest: Option<(Pipeline, T)>,
-    /// Whether the rest has all of `prompts` as it was written.
-    pub has_its_prompts: bool,
+/// A pipeline whose wrong parts are left out, and the problems found so far.
+pub struct Review {
+    pub(crate) pipeline: Pipeline,
+    pub(crate) problems: Problems,
 }
 
 impl Pipeline {
-    /// Loads a pipeline and passes it to `examine`, again and again until neither finds a problem.
-    /// `examine` is also told whether the pipeline's model is the one that was written.
-    pub fn review<T>(
-        path: &Path,
-        overrides: &[String],
-        mut examine: impl FnMut(&Self, bool) -> Result<T, Problem>,
-    ) -> Reviewed<T> {
-        let (sources, mut reviewed) =
-            (Sources::default(), Reviewed { problems: Vec::new(), rest: None, has_its_prompts: true });
-        let text = sources.read_text(path).map_err(Problem::new);
-        let mut root = match text.and_then(|text| Node::parse(path.display().to_string(), &text)) {
-            Ok(root) => root,
-            Err(problem) => return Reviewed { problems: vec![problem], ..reviewed },
-        };
-        reviewed.problems.extend(overrides.iter().filter_map(|assignment| root.set(assignment).err()));
-
-        let (mut removed, mut has_model) = (Vec::<Vec<String>>::new(), true);
-        for _ in 0..MAX_PROBLEMS {
-            let loaded = Self::of_tree(path, root.clone(), sources.clone());
-            let problem = match loaded.and_then(|pipeline| Ok((examine(&pipeline, has_model)?, pipeline))) {
-                Ok((examined, pipeline)) => {
-                    reviewed.rest = Some((pipeline, examined));
-                    break;
-                }
-                Err(problem) => problem,
-            };
-            let mended = problem.place.as_ref().and_then(|place| root.mend(place, problem.clues.guess.as_deref()));
-            let is_above_a_removal = |paths: &Vec<Vec<String>>| {
-                paths.iter().any(|path| removed.iter().any(|old| old.len() > path.len() && old.starts_with(path)))
-            };
-            let is_caused = removed.iter().flatten().any(|key| problem.clues.causes.contains(key));
-
-            if !(is_caused || mended.as_ref().is_some_and(is_above_a_removal)) {
-                reviewed.problems.push(problem.clone());
-            }
-            let lost = |keys: &[&str]| mended.iter().flatten().any(|path| path == keys);
-            if lost(&["model"]) || lost(&["model", "source"]) || problem.clues.causes == ["model"] {
-                if !std::mem::take(&mut has_model) || root.set(NO_MODEL).is_err() {
-                    break;
-                }
-            } else if mended.is_none() {
-                break;
-            }
-            removed.extend(mended.into_iter().flatten());
+    /// Like [`load`](Self::load), but goes on after a problem. Fails if the file holds no YAML mapping.
+    #[doc(hidden)]
+    pub fn review(path: &Path, overrides: &[String]) -> Result<Review, Vec<Problem>> {
+        let (sources, problems) = (Sources::default(), Problems::default());
+        let built = load::read(path, &sources).and_then(|root| Self::build(path, root, overrides, &sources, &problems));
+        match problems.keep(built) {
+            Some(pipeline) => Ok(Review { pipeline, problems }),
+            None => Err(problems.into_vec()),
         }
-        reviewed.has_its_prompts = removed.iter().all(|path| path[0] != "prompts");
+    }
+}
 
-        reviewed
+impl Review {
+    /// Whether a problem was found at this key path, inside it, or at a key that contains it.
+    pub(crate) fn has_problem(&self, keys: &[&str]) -> bool {
+        keys.iter().fold(Cursor::new(&self.pipeline.root, &self.problems), |at, key| at.key(key)).has_problem()
     }
 
-    /// A problem for each key that needs a column which this row lacks.
-    pub fn missing_columns(&self, columns: &Columns) -> Vec<Problem> {
-        let at =
-            |keys: &[String], message: String| self.problem(&Vec::from_iter(keys.iter().map(String::as_str)), message);
-        let templates = self.templates().into_iter();
-        let mut problems =
-            Vec::from_iter(templates.filter_map(|(keys, it)| Some(at(&keys, it.render(columns).err()?.to_string()))));
-        for (key, name) in [("id", &self.spec.prompts.id), ("messages", &self.spec.prompts.messages)] {
-            let missing = name.as_deref().filter(|name| column(columns, name).is_none());
-            problems.extend(missing.map(|name| self.problem(&["prompts", key], missing_column(&[name], columns))));
+    /// Like [`Pipeline::resolve`], but goes on after a problem. Captures and steerings that cannot be resolved are
+    /// left out of the pipeline too, so that its indices are those of the plan.
+    pub fn resolve(&mut self, model: &Model, companions: &Companions) -> Option<Resolved> {
+        let resolved = self.problems.keep(self.pipeline.resolve_into(model, companions, &self.problems))?;
+        let spec = &mut self.pipeline.spec;
+        if (spec.capture.len(), spec.steer.len()) != (resolved.captures.len(), resolved.plan.steer.len()) {
+            spec.capture.retain(|name, _| resolved.captures.contains_key(name));
+            spec.steer.retain(|name, _| resolved.plan.steer.iter().any(|steering| steering.describe().0 == name));
+            self.rewire();
         }
-        problems
+        Some(resolved)
     }
 
-    /// Every template over a row's columns, with the keys that lead to it.
-    pub(super) fn templates(&self) -> Vec<(Vec<String>, Template)> {
-        let (prompts, mut found) = (&self.spec.prompts, Vec::new());
-        let mut add = |keys: &[&str], source: &str| {
-            found.extend(
-                Template::new(source).ok().map(|template| (keys.iter().map(|&key| key.to_owned()).collect(), template)),
-            );
-        };
-        prompts.template.iter().for_each(|source| add(&["prompts", "template"], source));
-        if let Some(Shape::Map(chat)) = &prompts.chat {
-            chat.system.iter().for_each(|source| add(&["prompts", "chat", "system"], source));
-            chat.reply.iter().for_each(|source| add(&["prompts", "chat", "reply"], source));
-        }
-        for (index, source) in prompts.media.iter().flat_map(Shape::as_slice).enumerate() {
-            add(&["prompts", "media", &index.to_string()], source);
-        }
-        let captures = self.spec.capture.iter().map(|(name, it)| ("capture", name, &it.tokens));
-        for (key, name, tokens) in captures.chain(self.spec.steer.iter().map(|(name, it)| ("steer", name, &it.tokens)))
-        {
-            for (index, selector) in tokens.iter().flat_map(Shape::items).enumerate() {
-                if let SelectorSpec::Text(source) = selector {
-                    add(&[key, name, "tokens", &index.to_string()], source);
-                }
+    /// Adds the problems in the keys of the sweep's later runs. Those of this model are resolved against it.
+    pub(crate) fn resolve_sweep(&self, model: &Model, companions: &Companions) {
+        let Some(sweep) = &self.pipeline.sweep else { return };
+        for run in 1..sweep.runs() {
+            let problems = Problems::default();
+            let pipeline = problems.keep(self.pipeline.of_run(sweep, run, &problems));
+            if let Some(pipeline) = pipeline.filter(|it| it.model() == self.pipeline.model()) {
+                problems.keep(pipeline.resolve_into(model, companions, &problems));
             }
+            problems.into_vec().into_iter().for_each(|problem| self.problems.add(problem));
         }
-        found
+    }
+
+    /// Adds a problem under `plugins.NAME`, and leaves that plugin out. Returns false if the problem is elsewhere.
+    pub(crate) fn reject_plugin(&mut self, problem: Problem) -> bool {
+        let plugins = &mut self.pipeline.spec.plugins;
+        let removed =
+            matches!(&problem.keys[..], [key, name, ..] if key == "plugins" && plugins.shift_remove(name).is_some());
+        self.problems.add(problem);
+        self.rewire();
+        removed
+    }
+
+    /// Finds the plugins' uses anew after something was left out. What goes wrong here only follows from that.
+    fn rewire(&mut self) {
+        let (pipeline, ignored) = (&mut self.pipeline, Problems::default());
+        pipeline.spec.plugins.retain(|name, _| pipeline.wiring.plugins.iter().any(|plugin| plugin.name == *name));
+        pipeline.wiring =
+            plugins::wiring(&pipeline.spec, pipeline.folder().path, &Cursor::new(&pipeline.root, &ignored));
+    }
+
+    /// The problems in the order found.
+    pub fn finish(self) -> Vec<Problem> {
+        self.problems.into_vec()
     }
 }

@@ -15,15 +15,39 @@ const MAX_READ: u64 = 16 << 20;
 /// Smaller files are compared by content too, since a quick rewrite can leave their times as they were.
 const HASHED: u64 = 256 << 10;
 
-/// The files that a pipeline has read or named so far, as they were just before. Clones share them.
+/// The files that a pipeline has read or named so far, each with its state before it was read. Clones share them.
 #[derive(Debug, Clone, Default)]
-pub struct Sources(Arc<Mutex<Inner>>);
+pub struct Sources {
+    watched: Arc<Mutex<Watched>>,
+    /// The hash of each file, in the order read.
+    hashes: Arc<Mutex<Vec<String>>>,
+}
+
+/// The folder that a pipeline's paths are relative to, and where the files that are read from it are noted.
+#[derive(Clone, Copy)]
+pub struct Folder<'a> {
+    pub path: &'a Path,
+    pub sources: &'a Sources,
+}
+
+impl<'a> Folder<'a> {
+    /// The folder that holds `file`.
+    pub fn of(file: &'a Path, sources: &'a Sources) -> Self {
+        Self { path: file.parent().unwrap_or(Path::new("")), sources }
+    }
+
+    pub fn read(self, file: impl AsRef<Path>) -> Result<Vec<u8>, String> {
+        self.sources.read(&self.path.join(file))
+    }
+
+    pub fn read_text(self, file: &Path) -> Result<String, String> {
+        self.sources.read_text(&self.path.join(file))
+    }
+}
 
 #[derive(Debug, Default)]
-struct Inner {
+struct Watched {
     files: IndexMap<PathBuf, Option<State>>,
-    /// The hash of each file, in the order read.
-    hashes: Vec<String>,
     /// Patterns whose new matches count as changes.
     globs: Vec<String>,
     /// The latest states that differed from `files`, and when they were first seen.
@@ -37,65 +61,67 @@ struct State {
     sha256: Option<String>,
 }
 
-/// What has become of a pipeline's files.
+/// Whether a pipeline's files have changed since they were noted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
-    /// Nothing.
+    /// No file has changed.
     None,
-    /// One has changed, and may still be being written. Ask again soon.
+    /// A file has changed, and may still be being written. Ask again soon.
     Recent,
-    /// One has changed, and all have since been left alone for [`Sources::QUIET`].
+    /// A file has changed, and all have since been left alone for [`Sources::QUIET`].
     Settled,
 }
 
 impl Sources {
-    /// Editors save in several steps, and what is on disk between them is not what anyone meant.
+    /// How long files must stay unchanged before they are read again, since editors save in several steps.
     pub const QUIET: Duration = Duration::from_millis(200);
 
-    /// For a file that has just appeared, so that it counts as changed.
+    /// Notes a file as absent, so that one which has just appeared counts as changed.
     pub(crate) fn absent(path: &Path) -> Self {
-        Self(Arc::new(Mutex::new(Inner { files: [(path.to_owned(), None)].into(), ..Inner::default() })))
+        let sources = Self::default();
+        lock(&sources.watched).files.insert(path.to_owned(), None);
+        sources
     }
 
     /// Notes a file that is about to be read, whether or not it exists.
     pub fn note(&self, path: &Path) {
         let state = State::of(path);
-        self.lock().files.entry(path.to_owned()).or_insert(state);
+        lock(&self.watched).files.entry(path.to_owned()).or_insert(state);
     }
 
-    /// Notes a pattern whose present matches are noted too.
+    /// Notes a pattern, so that a new match counts as a change. The caller notes the present matches.
     pub(super) fn note_glob(&self, pattern: String) {
-        self.lock().globs.push(pattern);
+        lock(&self.watched).globs.push(pattern);
     }
 
     /// Every file noted.
     pub fn paths(&self) -> Vec<PathBuf> {
-        self.lock().files.keys().cloned().collect()
+        lock(&self.watched).files.keys().cloned().collect()
     }
 
-    /// Looks at the files again.
+    /// Compares each file with its noted state.
     pub fn check(&self) -> Change {
-        let globs = self.lock().globs.clone();
+        let globs = lock(&self.watched).globs.clone();
         for path in globs.iter().flat_map(|pattern| matches(pattern).unwrap_or_default()) {
-            self.lock().files.entry(path).or_insert(None);
+            lock(&self.watched).files.entry(path).or_insert(None);
         }
         let states: Vec<_> = self.paths().iter().map(|path| State::of(path)).collect();
-        let mut inner = self.lock();
-        if states.iter().zip(inner.files.values()).all(|(now, then)| now == then) {
-            inner.changed = None;
+        let mut watched = lock(&self.watched);
+        if states.iter().zip(watched.files.values()).all(|(now, then)| now == then) {
+            watched.changed = None;
             return Change::None;
         }
-        inner.changed.take_if(|(latest, _)| *latest != states);
-        let (_, since) = inner.changed.get_or_insert((states, Instant::now()));
+        watched.changed.take_if(|(latest, _)| *latest != states);
+        let (_, since) = watched.changed.get_or_insert((states, Instant::now()));
         if since.elapsed() >= Self::QUIET { Change::Settled } else { Change::Recent }
     }
 
     /// The SHA-256 of each file that was read, taken from the very bytes that were used.
     pub fn hashes(&self) -> Vec<String> {
-        self.lock().hashes.clone()
+        lock(&self.hashes).clone()
     }
 
-    /// A small file.
+    /// Notes, reads and hashes a file of at most 16 MiB.
     pub(crate) fn read(&self, path: &Path) -> Result<Vec<u8>, String> {
         self.note(path);
         let cannot = |cause: String| format!("cannot read {}: {cause}", path.display());
@@ -104,11 +130,11 @@ impl Sources {
         if read.map_err(|error| cannot(error.to_string()))? as u64 > MAX_READ {
             return Err(cannot(format!("it is larger than {} MiB", MAX_READ >> 20)));
         }
-        self.lock().hashes.push(sha256_of(&bytes));
+        lock(&self.hashes).push(sha256_of(&bytes));
         Ok(bytes)
     }
 
-    /// A small UTF-8 file, without any byte order mark.
+    /// Like [`read`](Self::read), for UTF-8 text. Drops any byte order mark.
     pub(crate) fn read_text(&self, path: &Path) -> Result<String, String> {
         let text = String::from_utf8(self.read(path)?).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| format!("cannot read {}: it is not UTF-8; save it as UTF-8", path.display()))?;
@@ -127,9 +153,21 @@ impl Sources {
         files.filter(is_read).for_each(|file| self.note(&file));
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Shares the noted files, but starts a list of hashes of its own, which other threads' reads do not enter.
+    pub(super) fn branch(&self) -> Self {
+        Self { watched: self.watched.clone(), hashes: Arc::default() }
     }
+
+    /// Appends a branch's hashes, and returns them.
+    pub(super) fn join(&self, branch: &Self) -> Vec<String> {
+        let hashes = branch.hashes();
+        lock(&self.hashes).extend_from_slice(&hashes);
+        hashes
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl State {
@@ -144,7 +182,7 @@ impl State {
     }
 }
 
-/// The files that match a glob, in sorted order. Hidden ones do only if it says so.
+/// The files that match a glob, in sorted order. Hidden files match only a literal leading dot.
 pub(super) fn matches(pattern: &str) -> Result<Vec<PathBuf>, String> {
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
     let found = glob::glob_with(pattern, options).map_err(|error| format!("bad glob: {}", error.msg))?;

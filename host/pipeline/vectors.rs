@@ -47,7 +47,7 @@ impl Vectors {
         Ok(Some(Self { rows, layers: Some(layers.iter().map(|&layer| layer as i64).collect()) }))
     }
 
-    /// The arrays of an `.npz`, or else one tensor of any name.
+    /// Accepts the same named arrays as an `.npz` has, or else a single tensor of any name.
     fn of_safetensors(bytes: &[u8]) -> Result<Self, String> {
         let file = SafeTensors::deserialize(bytes).map_err(|error| format!("it is no sound .safetensors: {error}"))?;
         let named = Self::with_layers(|name| file.tensor(name).ok().map(|tensor| array(&tensor)).transpose())?;

@@ -1,15 +1,16 @@
-//! What a pipeline may say, but surely does not mean.
+//! Warnings about settings that are legal, but probably mistakes.
 
-use super::spec::SelectorSpec;
-use super::yaml::Shape;
-use super::{Pipeline, Problem, Resolved};
+use super::load::Pipeline;
+use super::problem::Problem;
+use super::resolve::Resolved;
+use super::spec::{SelectorSpec, Shape};
 use crate::engine::{Dtype, Pick, Tokens};
 use crate::llama::{Model, Stage};
 use crate::prompt::{ChatUse, Prompt, column};
 
 impl Pipeline {
-    /// Its warnings. `first` is its first prompt, and `prompts` their number.
-    pub fn warnings(&self, resolved: &Resolved, model: &Model, first: &Prompt, prompts: u64) -> Vec<Problem> {
+    /// `first` is the run's first prompt, and `prompts` the number of its prompts.
+    pub(crate) fn warnings(&self, resolved: &Resolved, model: &Model, first: &Prompt, prompts: u64) -> Vec<Problem> {
         let (spec, plan, mut found) = (&self.spec, &resolved.plan, Vec::new());
         let mut warn = |applies: bool, keys: &[&str], message: &str, help: &str| {
             found.extend(applies.then(|| self.problem(keys, message).help(help)));

@@ -1,81 +1,121 @@
-//! All that can be found wrong with a pipeline without running it, and what it would do.
+//! Finds all that is wrong with a pipeline without running it, and estimates what it would do.
 
 use std::path::Path;
 
-use super::{Error, Forecast, LoadedModel, ModelCache, Run};
+use super::{Error, Forecast, LoadedModel, Plugins, Run};
 use crate::engine::{Engine, SessionEstimate, WINDOW_PROMPTS};
 use crate::models::OnProgress;
 use crate::output::{self, RunFolder};
-use crate::pipeline::{Pipeline, Problem, Resolved, Survey};
+use crate::pipeline::{Pipeline, Problem, Resolved, Review};
 use crate::prompt::Record;
 
-/// The failing prompts that are reported, at most.
+/// The most failing prompts that are reported.
 const MAX_FAILURES: usize = 5;
-/// The rows that are rehearsed when their media has to be encoded.
-const MEDIA_ROWS: usize = 2;
+/// How many records are made into prompts when their media has to be encoded, which is slow.
+const MEDIA_RECORDS: usize = 2;
 
 /// What [`check`] found.
 #[derive(Debug, Default)]
 pub struct Checked {
-    /// What keeps it from running, in the order written.
+    /// What keeps the pipeline from running, in the order written.
     pub problems: Vec<Problem>,
-    /// What it may say, but surely does not mean.
+    /// Settings that are legal, but probably mistakes.
     pub warnings: Vec<Problem>,
-    /// What it would do, if it has no problems.
-    pub outlook: Option<Estimate>,
+    /// None if there are problems.
+    pub estimate: Option<Estimate>,
 }
 
-/// What a sound pipeline would do.
+/// What a sound pipeline would do. For a sweep, it describes the first run.
 #[derive(Debug)]
 pub struct Estimate {
-    /// Its model.
     pub loaded: LoadedModel,
-    /// Its plan.
     pub resolved: Resolved,
-    /// Its prompts and frames, from a sample of its rows.
+    /// The numbers of prompts and frames, judged from a sample of the records.
     pub forecast: Forecast,
-    /// Its first prompts.
+    /// The first few prompts.
     pub first: Forecast,
-    /// The points of its sweep, of which all else describes the first. 0 without one.
-    pub points: usize,
-    /// Its shortcuts and its session. None if no prompt of the sample fits the memory.
-    pub estimate: Option<SessionEstimate>,
+    /// The number of runs in the sweep. 0 without one.
+    pub sweep_runs: usize,
+    /// The fast paths and the session's size. None if no prompt of the sample fits the memory.
+    pub session: Option<SessionEstimate>,
 }
 
-/// Loads a pipeline, its rows, its plugins and its model, and makes some of its prompts. Decodes nothing.
+/// Loads a pipeline, its model, its plugins and its records, and makes some of its prompts. Decodes nothing.
 pub fn check(path: &Path, overrides: &[String], progress: &OnProgress) -> Checked {
-    let (shelf, mut kept, mut checked) = (ModelCache::mapping(), None, Checked::default());
-    let reviewed = Pipeline::review(path, overrides, |pipeline, has_model| {
-        let placed = |keys: &'static [&str]| move |error| place(pipeline, keys, error);
-        let plugins = super::Plugins::load(pipeline).map_err(placed(&["plugins"]))?;
-        let mut loaded = None;
-        if has_model {
-            let model = kept.insert(shelf.get(pipeline.model(), progress).map_err(placed(&["model", "source"]))?);
-            let resolved = pipeline.resolve(&model.model, &model.companions)?;
-            super::sweep::check_points(pipeline, model).map_err(placed(&["sweep"]))?;
-            plugins.dry_run(pipeline, &resolved, &model.info).map_err(placed(&["plugins"]))?;
-            loaded = Some((model.clone(), resolved));
+    let mut checked = Checked::default();
+    checked.problems = match Pipeline::review(path, overrides) {
+        Ok(mut review) => {
+            checked.estimate = examine(&mut review, progress, &mut checked.warnings);
+            review.finish()
         }
-        Ok(loaded)
-    });
-    checked.problems = reviewed.problems;
-    if let Some((pipeline, loaded)) = reviewed.rest {
-        match pipeline.output_dir().map(|dir| RunFolder::check(&dir)) {
-            Some(Err(error @ (output::Error::Exists(_) | output::Error::Unfinished(_) | output::Error::Unfit(_)))) => {
-                checked.warnings.push(pipeline.problem(&["output", "dir"], error));
-            }
-            Some(Err(error)) => checked.problems.push(pipeline.problem(&["output", "dir"], error)),
-            _ => {}
-        }
-        if let Err(error) = dry_run(&pipeline, loaded, reviewed.has_its_prompts, &mut checked) {
-            checked.problems.push(place(&pipeline, &["prompts"], error));
-        }
-    }
-    checked.problems.sort_by_key(|it| it.place.as_ref().map(|place| (place.text.name == "--set", place.bytes.start)));
-    checked.outlook.take_if(|_| !checked.problems.is_empty());
+        Err(problems) => problems,
+    };
+    checked.problems.sort_by_key(|it| it.place.as_ref().map(|place| (place.is_override(), place.bytes.start)));
+    checked.estimate.take_if(|_| !checked.problems.is_empty());
     checked
 }
 
+/// Checks each part whose inputs are sound, so that one problem hides as few others as it can.
+fn examine(review: &mut Review, progress: &OnProgress, warnings: &mut Vec<Problem>) -> Option<Estimate> {
+    let model = load_model(review, progress);
+    let has_prompts = !review.has_problem(&["prompts"]);
+    let plugins = load_plugins(review, model.as_ref());
+    let Review { pipeline, problems } = &*review;
+    if let Some((loaded, _)) = &model
+        && let Err(error) = super::sweep::check_points(pipeline, loaded)
+    {
+        problems.add(place(pipeline, &["sweep"], error));
+        review.resolve_sweep(&loaded.model, &loaded.companions);
+    }
+    match pipeline.output_dir().map(|dir| RunFolder::check(&dir)) {
+        Some(Err(error @ (output::Error::Exists(_) | output::Error::Unfinished(_) | output::Error::Unfit(_)))) => {
+            warnings.push(pipeline.problem(&["output", "dir"], error));
+        }
+        Some(Err(error)) => problems.add(pipeline.problem(&["output", "dir"], error)),
+        _ => {}
+    }
+
+    let (input, survey) = match pipeline.survey() {
+        // What is left of `prompts` may name no records, or no columns by which to find a header.
+        Err(_) if !has_prompts => return None,
+        surveyed => problems.keep(surveyed)?,
+    };
+    let missing = pipeline.missing_columns(&survey.sample[0].columns);
+    let can_prompt = has_prompts && (missing.is_empty() || pipeline.skips_errors());
+    missing.into_iter().for_each(|problem| fail_prompt(review, warnings, problem));
+    let ((loaded, resolved), plugins) = model.zip(plugins).filter(|_| can_prompt)?;
+    let interrupt = Default::default();
+    let run = Run { pipeline, plugins, input, survey, dir: None, resumes: false, verify: 0, shard: None, interrupt };
+    problems.keep(dry_run(review, &run, loaded, resolved, warnings).map_err(|it| place(pipeline, &["prompts"], it)))
+}
+
+fn load_model(review: &mut Review, progress: &OnProgress) -> Option<(LoadedModel, Resolved)> {
+    if review.has_problem(&["model", "source"]) {
+        return None;
+    }
+    let loaded = LoadedModel::new(review.pipeline.model(), progress);
+    let loaded = review.problems.keep(loaded.map_err(|error| place(&review.pipeline, &["model", "source"], error)))?;
+    let resolved = review.resolve(&loaded.model, &loaded.companions)?;
+    Some((loaded, resolved))
+}
+
+/// Loads the plugins and, given a model, opens them. `Plugins` stops at the first that fails, so that one is left out
+/// and the rest are tried again.
+fn load_plugins(review: &mut Review, model: Option<&(LoadedModel, Resolved)>) -> Option<Plugins> {
+    loop {
+        let pipeline = &review.pipeline;
+        let opened = Plugins::load(pipeline).and_then(|plugins| {
+            model.iter().try_for_each(|(loaded, resolved)| plugins.dry_run(pipeline, resolved, &loaded.info))?;
+            Ok(plugins)
+        });
+        match opened.map_err(|error| place(pipeline, &["plugins"], error)) {
+            Ok(plugins) => return Some(plugins),
+            Err(problem) => review.reject_plugin(problem).then_some(())?,
+        }
+    }
+}
+
+/// Turns an error into a problem at the key that caused it, or else at `keys`.
 fn place(pipeline: &Pipeline, keys: &[&str], error: Error) -> Problem {
     match error {
         Error::Pipeline(problem) => problem,
@@ -90,69 +130,57 @@ fn place(pipeline: &Pipeline, keys: &[&str], error: Error) -> Problem {
     }
 }
 
-fn dry_run(
-    pipeline: &Pipeline,
-    loaded: Option<(LoadedModel, Resolved)>,
-    has_its_prompts: bool,
-    checked: &mut Checked,
-) -> Result<(), Error> {
-    let run = match Run::prepare(pipeline, None) {
-        // What is left of `prompts` may name no rows, or no columns by which to find a header.
-        Err(_) if !has_its_prompts => return Ok(()),
-        run => run?,
-    };
-    let missing = pipeline.missing_columns(&run.survey.sample[0].columns);
-    let is_sound = missing.is_empty() || pipeline.skips_errors();
-    if pipeline.skips_errors() { &mut checked.warnings } else { &mut checked.problems }.extend(missing);
-    let Some((loaded, resolved)) = loaded.filter(|_| is_sound && has_its_prompts) else { return Ok(()) };
+/// Reports what would fail some prompts. With `on_error: skip` that is only a warning.
+fn fail_prompt(review: &Review, warnings: &mut Vec<Problem>, problem: Problem) {
+    if review.pipeline.skips_errors() { warnings.push(problem) } else { review.problems.add(problem) }
+}
 
-    let forecast = |survey: &Survey, rows: &[Record]| {
-        Forecast::new(
-            &resolved,
-            &loaded.model,
-            survey,
-            rows,
-            run.plugins.open(pipeline, &resolved, &loaded.info, None)?.parts,
-        )
+/// Makes prompts of a sample of the records, runs the selectors on them, and sizes the output and the session.
+fn dry_run(
+    review: &Review,
+    run: &Run,
+    loaded: LoadedModel,
+    resolved: Resolved,
+    warnings: &mut Vec<Problem>,
+) -> Result<Estimate, Error> {
+    let pipeline = &review.pipeline;
+    let forecast = |records: &[Record]| {
+        let hooks = run.plugins.open(pipeline, &resolved, &loaded.info, None)?.parts;
+        Forecast::new(&resolved, &loaded.model, &run.survey, records, hooks)
     };
     let has_media = resolved.plan.prompts.media.projector.is_some();
-    let first = run.input.records().take(if has_media { MEDIA_ROWS } else { 3 }).collect::<Result<Vec<_>, _>>()?;
-    let mut first = forecast(&run.survey, &first)?;
-    let forecast = if has_media { first.clone() } else { forecast(&run.survey, &run.survey.sample)? };
+    let first = run.input.records().take(if has_media { MEDIA_RECORDS } else { 3 }).collect::<Result<Vec<_>, _>>()?;
+    let mut first = forecast(&first)?;
+    let forecast = if has_media { first.clone() } else { forecast(&run.survey.sample)? };
     if forecast.is_exact && forecast.prompts == 0 {
-        checked.problems.push(pipeline.problem(&["prompts", "window"], super::NO_WINDOW));
+        review.problems.add(pipeline.problem(&["prompts", "window"], super::NO_WINDOW));
     }
     if first.sample.is_empty() {
         first = forecast.clone();
     }
 
     let failures = indexmap::IndexSet::<_>::from_iter(first.failures.iter().chain(&forecast.failures));
-    let list = if pipeline.skips_errors() { &mut checked.warnings } else { &mut checked.problems };
-    list.extend(failures.into_iter().take(MAX_FAILURES).map(|failure| {
-        let capture = resolved.captures.keys().find(|name| failure.contains(&format!("): capture `{name}`: ")));
-        pipeline.problem(&capture.map_or(vec!["prompts"], |name| vec!["capture", name, "tokens"]), failure)
-    }));
-    if let Some((prompt, _)) = first.sample.first() {
-        checked.warnings.extend(pipeline.warnings(&resolved, &loaded.model, prompt, forecast.prompts));
+    for (message, capture) in failures.into_iter().take(MAX_FAILURES) {
+        let keys = capture.map_or(vec!["prompts"], |it| vec!["capture", &resolved.plan.captures[it].name, "tokens"]);
+        fail_prompt(review, warnings, pipeline.problem(&keys, message));
     }
-    checked.warnings.extend(pipeline.mismatches(&resolved, &loaded.info));
-    let dir = pipeline.output_dir().unwrap_or("runs".into());
-    if let Err(error) = forecast
-        .check_room(&dir, super::checkpointer::stored(pipeline, &run.manifest(&resolved, &loaded, None)).values())
-    {
-        checked.warnings.push(pipeline.problem(&["capture"], error));
+    if let Some((prompt, _)) = first.sample.first() {
+        warnings.extend(pipeline.warnings(&resolved, &loaded.model, prompt, forecast.prompts));
+    }
+    warnings.extend(pipeline.mismatches(&resolved, &loaded.info));
+    let stored = super::checkpointer::stored(pipeline, &run.manifest(&resolved, &loaded, None));
+    if let Err(error) = forecast.check_room(&pipeline.output_dir().unwrap_or("runs".into()), stored.values()) {
+        warnings.push(pipeline.problem(&["capture"], error));
     }
     let engine = Engine::drafting(&loaded.model, resolved.session.clone(), resolved.draft.clone())?;
     let mut lengths = Vec::from_iter(forecast.sample.iter().chain(&first.sample).map(|(it, _)| it.tokens.len()));
     if let Some(refusal) = lengths.iter().max().and_then(|&longest| engine.refusal(&resolved.plan, longest)) {
-        let list = if pipeline.skips_errors() { &mut checked.warnings } else { &mut checked.problems };
-        list.push(pipeline.problem(&["session", "memory"], format!("a prompt does not fit: {refusal}")));
+        let problem = pipeline.problem(&["session", "memory"], format!("a prompt does not fit: {refusal}"));
+        fail_prompt(review, warnings, problem);
     }
     // The sample stands for one window of the run, which is what a session is sized for.
     lengths.extend(lengths.is_empty().then_some(1));
     let window = Vec::from_iter(lengths.into_iter().cycle().take((forecast.prompts as usize).clamp(1, WINDOW_PROMPTS)));
-    let estimate = engine.estimate(&resolved.plan, &window)?;
-    checked.outlook =
-        Some(Estimate { loaded, resolved, forecast, first, points: pipeline.sweep_values().len(), estimate });
-    Ok(())
+    let session = engine.estimate(&resolved.plan, &window)?;
+    Ok(Estimate { loaded, resolved, forecast, first, sweep_runs: pipeline.sweep_values().len(), session })
 }

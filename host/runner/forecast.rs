@@ -25,8 +25,8 @@ pub struct Forecast {
     pub frames: Vec<Option<RangeInclusive<u64>>>,
     /// The prompts of the sample, each with the positions that each capture reads and then that each steering changes.
     pub sample: Vec<(Arc<Prompt>, Vec<Vec<usize>>)>,
-    /// The errors of the others.
-    pub failures: Vec<String>,
+    /// The errors of the others, each with the index of the capture whose selectors caused it, if any.
+    pub failures: Vec<(String, Option<usize>)>,
 }
 
 impl Forecast {
@@ -56,7 +56,7 @@ impl Forecast {
             let task = match record.and_then(|record| Ok(job.add(&record)?)) {
                 Ok(task) => task,
                 Err(failure @ (Error::Job(JobError::Prompt { .. }) | Error::Prompt(_))) => {
-                    forecast.failures.push(failure.to_string());
+                    forecast.failures.push((failure.to_string(), job.take_failed_capture()));
                     None
                 }
                 Err(error) => return Err(error),

@@ -69,6 +69,35 @@ fn a_wrong_model_or_file_does_not_hide_the_rest() {
 }
 
 #[test]
+fn each_wrong_key_and_item_is_reported_once_at_its_own_place() {
+    let work = work();
+    // What each problem points at, in the order written.
+    for (tail, marked) in [
+        ("capture: {x: {layers: [a, 7, 0, 8], tokens: [lats, {regex: '('}], pool: 3}}", "a 7 8 lats '(' 3"),
+        ("capture: {x: &x {layers: [7], pol: mean}, y: *x}", "7 pol"),
+        ("capture: {x: 3, y: {layers: 0}}\noutput: {sinks: [{plugin: p, captures: [x, z]}]}\nplugins: {p: 4}", "3 z 4"),
+        ("capture: {x: {layers: 0, tokens: generated}}\ngenerate: 5", "5"),
+        ("capture: {x: {layers: 0}}\nsession: {sequences: 300, threads: 0, ubatch: 0, batch: a}", "300 0 0 a"),
+        ("generate: {max_tokens: 1, sampler: [hot, {top_p: 95}, {min_p: 2}], stop: [[a], '']}", "hot { { [ ''"),
+        ("generate: {max_tokens: 1, sampler: [{top_p: {share: 1}}]}", "share"),
+        ("capture: {x: {layers: 0}}\nsweep: {capture.x.layers: [0, 7, 8], output.dir: [a]}", "7 8 output.dir"),
+        ("capture: {x: {layers: 0}}\nsteer: {a: {path: a.npy}, b: {vector: b.npy, tokens: media}}", "path b.npy media"),
+        (
+            "capture: {x: {layers: 9}, y: {layers: 0}}\noutput: {sinks: [{plugin: a}, {plugin: b}, {plugin: c}]}
+plugins: {a: {source: a.wasm}, b: {source: 'builtin:stats', config: {k: 1}}, c: {source: 'builtin:top-norm'}}",
+            "9 a.wasm config 'builtin:top-norm'",
+        ),
+    ] {
+        let report = check(&work, &format!("model: {{source: tiny.gguf}}\nprompts: {{items: [a]}}\n{tail}"));
+        let lines = Vec::from_iter(report.lines());
+        let found = lines.windows(2).filter(|pair| pair[1].trim_start().starts_with(':'));
+        let found = found.filter_map(|pair| pair[0].get(pair[1].find('^')?..=pair[1].rfind('^')?));
+        assert_eq!(Vec::from_iter(found).join(" "), marked, "{report}");
+        assert!(report.ends_with("exit status 2\n"), "{report}");
+    }
+}
+
+#[test]
 fn a_sound_pipeline_shows_its_prompts_shapes_and_shortcuts() {
     let work = work();
     work.write(

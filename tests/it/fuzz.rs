@@ -52,7 +52,7 @@ fn rows(path: &Path) -> Result<Vec<Json>, String> {
 }
 
 #[test]
-fn a_damaged_pipeline_is_refused_with_a_place_in_its_text_or_resolves() {
+fn check_and_the_loader_agree_on_a_damaged_pipeline_and_point_into_its_text() {
     const WORDS: &[&str] = &[
         "",
         " ",
@@ -112,16 +112,25 @@ plugins: {p: {source: p.wasm, limits: {memory: 1GiB, call: 2s}}}\noutput: {check
     samples.extend(vec![full.as_bytes().to_vec(); 8]);
     let sets = vec(damaged(vec![b"capture.a.layers=[0, 1]".into(), b"prompts.items.0={text: b}".into()], WORDS), 0..2);
 
+    // How many pipelines had no problem, one, and several.
+    let outcomes = [0; 3].map(std::cell::Cell::new);
     hold(1500, (damaged(samples, WORDS), sets), |(yaml, sets)| {
         let sets = Vec::from_iter(sets.iter().map(|set| String::from_utf8_lossy(set).into_owned()));
-        let reviewed = Pipeline::review(&work.write("p.yaml", yaml), &sets, |pipeline, _| {
-            pipeline.resolve(&model, &Default::default())
-        });
-        assert!(reviewed.rest.is_some() || !reviewed.problems.is_empty());
-        for place in reviewed.problems.iter().flat_map(|problem| &problem.place) {
-            assert!(place.text.content.get(place.bytes.clone()).is_some());
-        }
+        let path = work.write("p.yaml", yaml);
+        let all = Pipeline::review(&path, &sets).map_or_else(
+            |problems| problems,
+            |mut review| {
+                review.resolve(&model, &Default::default());
+                review.finish()
+            },
+        );
+        let first = Pipeline::load(&path, &sets).and_then(|it| it.resolve(&model, &Default::default())).err();
+        assert_eq!(all.first(), first.as_ref());
+        // Taking an excerpt panics if the place is outside its text, or cuts a character.
+        all.iter().flat_map(|problem| &problem.place).for_each(|place| _ = place.excerpt());
+        outcomes[all.len().min(2)].update(|count| count + 1);
     });
+    assert!(outcomes.iter().all(|count| count.get() >= 10), "{outcomes:?}");
 }
 
 #[test]

@@ -1,4 +1,8 @@
-//! What is said of a wrong pipeline. Each exits with status 2 and writes nothing.
+//! The messages about wrong pipelines, from the library and from the command, which exits with 2 and writes nothing.
+
+use serde_json::json;
+use tapline::internal::Pipeline;
+use tapline::llama::Model;
 
 use crate::support::*;
 
@@ -112,4 +116,75 @@ fn anchors_work_and_bombs_do_not() {
     let bomb = format!("l0: &l0 x\n{}", (0..12).map(level).collect::<String>());
     assert_mentions(&work.refused(2, &bomb, &[]), &["aliases expand to more than"]);
     assert_mentions(&work.refused(2, &"- ".repeat(100_000), &[]), &["levels deep"]);
+}
+
+#[test]
+fn a_file_its_text_and_its_values_give_the_same_pipeline() {
+    fn is_shareable(_: &(impl Clone + Send + Sync)) {}
+    let work = Work::with_tiny_model();
+    let source = work.path("tiny.gguf");
+    let model = Model::load(&source, &Default::default()).unwrap();
+    let values = json!({
+        "model": {"source": source},
+        "prompts": {"items": [{"text": "a", "label": 1.5, "flag": true, "none": null}], "file": null},
+        "capture": {"x": {"layers": [0, -1], "pool": "mean", "tokens": "prompt"}},
+        "generate": {"seed": u64::MAX, "sampler": [{"temperature": 0.8}]},
+        "output": {"checkpoint": false},
+    });
+    let pipelines = [
+        Pipeline::from_file(work.write("mine.yaml", values.to_string())),
+        Pipeline::from_yaml(&format!("\u{FEFF}{values}")),
+        Pipeline::from_value(values),
+    ]
+    .map(Result::unwrap);
+    is_shareable(&pipelines[0]);
+    assert_eq!(pipelines.each_ref().map(Pipeline::name), ["mine", "pipeline", "pipeline"]);
+    let keys = |pipeline: &Pipeline| pipeline.resolve(&model, &Default::default()).unwrap().record;
+    assert_eq!([keys(&pipelines[1]), keys(&pipelines[2])], [keys(&pipelines[0]), keys(&pipelines[0])]);
+
+    let changed = pipelines[2].with_overrides(&["capture.x.layers=all", "generate=null"]).unwrap();
+    assert_eq!((&keys(&changed)["capture"]["x"]["layers"], keys(&changed).get("generate")), (&json!("all"), None));
+    assert_eq!(keys(&pipelines[2])["capture"]["x"]["layers"], json!([0, -1]));
+}
+
+#[test]
+fn strings_among_values_stay_text_and_paths_start_at_the_working_folder() {
+    let with_prompts =
+        |prompts| json!({"model": {"source": "hf:a/b"}, "prompts": prompts, "capture": {"x": {"layers": 0}}});
+    let texts =
+        ["null", "~", "007", "true", "[a, b]", "{{ a }}", "*a", "!b", "a: #b", "", "\0\u{7F}\u{85}\u{FEFF}\r\n"];
+    let items = texts.map(|text| json!({"text": text, "<<": text}));
+    let input = Pipeline::from_value(with_prompts(json!({"items": items}))).unwrap().input().unwrap();
+    assert_eq!(Vec::from_iter(input.records().map(|it| serde_json::Value::from(it.unwrap().columns))), items);
+
+    // Cargo runs tests in the package's folder.
+    let values = with_prompts(json!({"file": "pipelines/data/statements.csv"}));
+    for pipeline in [Pipeline::from_yaml(&values.to_string()), Pipeline::from_value(values)] {
+        assert!(pipeline.unwrap().input().unwrap().records().next().unwrap().is_ok());
+    }
+}
+
+#[test]
+fn a_constructor_says_where_the_problem_is() {
+    let head = "model: {source: 'hf:a/b'}\n";
+    let problem = Pipeline::from_yaml(&format!("{head}capture: {{x: {{layer: 0}}}}")).unwrap_err();
+    let place = problem.place.as_ref().unwrap();
+    assert_eq!((place.line(), place.excerpt()), (Some(2), "layer"));
+
+    let with_layers = |layers| json!({"model": {"source": "hf:a/b"}, "capture": {"x": {"layers": layers}}});
+    let sweep = Pipeline::from_yaml(&format!("{head}sweep: {{capture.x.layers: [0, 1]}}")).unwrap();
+    for (result, start) in [
+        (Err(problem), "pipeline:2: unknown key `layer` (did you mean `layers`?"),
+        (Pipeline::from_value(with_layers(json!([0, "a"]))), "pipeline.capture.x.layers.1: expected a whole number"),
+        (Pipeline::from_value(json!({"capture": {}})), "pipeline: the key `model` is missing"),
+        (Pipeline::from_value(json!([])), "pipeline: expected a mapping"),
+        (Pipeline::from_value((0..100).fold(json!(0), |inner, _| json!([inner]))), "pipeline.0.0.0"),
+        (Pipeline::from_yaml(&format!("{head}generate: {{}}\n\0steer: 1")), "this is not valid YAML"),
+        (Pipeline::from_file("absent.yaml"), "cannot read absent.yaml"),
+        (sweep.with_overrides(&["capture.x.layers=2"]), "--set:1: `capture.x.layers` is swept"),
+        (sweep.with_overrides(&["output.dtype".to_owned()]), "--set:1: expected KEY=VALUE"),
+    ] {
+        let message = result.unwrap_err().to_string();
+        assert!(message.starts_with(start), "{message}");
+    }
 }

@@ -17,6 +17,8 @@ pub struct Chooser {
     pub readers: Arc<[Reader]>,
     /// For each reader, its capture and the row of the frame at which it starts.
     pub targets: Vec<(usize, usize)>,
+    /// The index of the capture whose selectors failed last.
+    pub failed_capture: Option<usize>,
 }
 
 /// What is wanted of one prompt.
@@ -58,14 +60,16 @@ impl Chooser {
                 selectors.push(selector);
             }
         }
-        Self { selectors, readers: readers.into(), targets }
+        Self { selectors, readers: readers.into(), targets, failed_capture: None }
     }
 
     pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Arc<Prompt>) -> Result<Choice, Fault> {
         let mut choice = Choice::default();
         for (index, capture) in plan.captures.iter().enumerate() {
-            let (Selection { positions, generated }, sieve) =
-                self.select(index, capture, model, prompt).map_err(within("capture", &capture.name))?;
+            let (Selection { positions, generated }, sieve) = self
+                .select(index, capture, model, prompt)
+                .inspect_err(|_| self.failed_capture = Some(index))
+                .map_err(within("capture", &capture.name))?;
             let first = self.targets.partition_point(|&(capture, _)| capture < index);
             let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
             choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));

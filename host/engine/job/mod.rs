@@ -234,6 +234,11 @@ impl Job {
         Some((self.flights.get(&task.id.prompt)?.prompt.clone(), positions))
     }
 
+    /// After [`add`](Self::add) has failed, the index of the capture whose selectors were the cause, if any.
+    pub(crate) fn take_failed_capture(&mut self) -> Option<usize> {
+        self.shared.chooser.failed_capture.take()
+    }
+
     /// For each capture, how many frames one of this job's tasks gives if it generates `generated`
     /// tokens. `None` where a selector decides by the values.
     pub(crate) fn forecast(&self, task: &Task, generated: usize) -> Vec<Option<usize>> {

@@ -5,13 +5,20 @@ use std::sync::Arc;
 
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, Span, StrInput};
 
-use super::{Node, Place, Problem, Text, Value};
+use super::node::{MAX_DEPTH, Node, Value};
+use crate::pipeline::problem::{Origin, Place, Problem, Text};
 
-pub(super) const MAX_DEPTH: usize = 64;
 /// Bytes that anchors and aliases may copy in all.
 const MAX_COPIED: usize = 64 << 20;
 
-/// The one document in `text`, from byte `start`.
+impl Node {
+    /// `name` stands for the text in messages.
+    pub fn parse(name: String, content: &str) -> Result<Self, Problem> {
+        document(&Arc::new(Text { origin: Origin::Yaml, name, content: content.to_owned() }), 0)
+    }
+}
+
+/// Parses the one document in `text`, from byte `start`.
 pub(super) fn document(text: &Arc<Text>, start: usize) -> Result<Node, Problem> {
     let content = &text.content[start..];
     let offsets = content.char_indices().map(|(offset, _)| start + offset).chain([text.content.len()]).collect();
@@ -80,7 +87,7 @@ impl<'a> Builder<'a> {
             return Err(problem(format!("the YAML tag `{}` is not supported", tag.suffix))
                 .help("quote text that starts with `!`"));
         }
-        let node = Node { value, place };
+        let node = Node::new(value, place);
         if anchor != 0 {
             self.charge(&node, depth, &node.place)?;
             self.anchors.insert(anchor, node.clone());
@@ -130,8 +137,8 @@ fn entries(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Problem> {
         }
         match (key.plain(), value.value) {
             (Some("<<"), Value::List(maps)) => merged = maps,
-            (Some("<<"), map) => merged = vec![Node { value: map, place: value.place }],
-            (_, other) => entries.push((key, Node { value: other, place: value.place })),
+            (Some("<<"), map) => merged = vec![Node::new(map, value.place)],
+            (_, other) => entries.push((key, Node::new(other, value.place))),
         }
     }
     for map in merged {

@@ -4,33 +4,31 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
 
-use super::ModelChoice;
+use super::model::ModelChoice;
 use super::records::STANDARD_INPUT;
-use super::sampler::StageSpec;
-use super::spec::{SelectorSpec, Spec};
-use super::yaml::Shape;
-use crate::engine::Point;
+use super::spec::{List, Point, SelectorSpec, Shape, Spec, StageSpec};
 
 /// Keys that hold users' own data, in which a null means something.
 const DATA: [&str; 5] = ["config", "items", "tools", "variables", "json_schema"];
 
-/// With absolute paths, and with the defaults that decide what a row is.
+/// The keys as written, with absolute paths, and with the defaults that decide what is captured filled in.
 pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
     let absolute = |path: &Path| std::path::absolute(base.join(path)).unwrap_or_else(|_| base.join(path));
     let fix_text = |path: &mut String| *path = absolute(path.as_ref()).to_string_lossy().into_owned();
     let fix = |path: &mut Option<PathBuf>| *path = path.as_deref().map(absolute);
 
     let mut spec = spec.clone();
-    spec.model.weights = model.source.is_checkpoint().then_some(model.weights);
+    *spec.model.weights = model.source.is_checkpoint().then(|| spec.model.weights.unwrap_or_default());
     let mut adapters = spec.model.adapters();
     adapters.iter_mut().filter(|it| !it.source.starts_with("hf:")).for_each(|it| fix_text(&mut it.source));
-    spec.model.lora = (!adapters.is_empty()).then(|| Shape::List(adapters.into_iter().map(Shape::Map).collect()));
+    *spec.model.lora =
+        (!adapters.is_empty()).then(|| Shape::List(List(adapters.into_iter().map(Shape::Map).collect())));
     for steering in spec.steer.values_mut() {
         steering.vector = absolute(&steering.vector);
         steering.tokens.get_or_insert(Shape::Scalar(SelectorSpec::All));
     }
     let draft = spec.generate.as_mut().and_then(|generate| generate.draft.as_mut()?.source.as_mut());
-    let models = [&mut spec.model.source].into_iter().chain(&mut spec.model.projector).chain(draft);
+    let models = [&mut spec.model.source].into_iter().chain(&mut *spec.model.projector).chain(draft);
     models.filter(|source| !source.starts_with("hf:")).for_each(fix_text);
 
     for item in spec
@@ -48,10 +46,10 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
         .flat_map(Shape::as_mut_slice)
         .filter(|file| *file != STANDARD_INPUT)
         .for_each(fix_text);
-    if let Some(Shape::Map(chat)) = &mut spec.prompts.chat {
+    if let Some(Shape::Map(chat)) = &mut *spec.prompts.chat {
         fix(&mut chat.template);
     }
-    for stage in spec.generate.iter_mut().flat_map(|generate| generate.sampler.iter_mut().flatten()) {
+    for stage in spec.generate.iter_mut().filter_map(|generate| generate.sampler.as_deref_mut()).flatten() {
         if let StageSpec::Grammar(grammar) = stage {
             fix(&mut grammar.file);
         }
@@ -64,7 +62,7 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
     }
     fix(&mut spec.output.dir);
     for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {
-        capture.point = capture.point.or(capture.tensor.is_none().then_some(Point::ResidPost));
+        *capture.point = capture.point.or(capture.tensor.is_none().then_some(Point::ResidPost));
         capture.tokens.get_or_insert(Shape::Scalar(SelectorSpec::Last));
     }
     // Through text, so that an `f32` of 0.8 is not widened to 0.800000011920929.

@@ -7,17 +7,17 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value as Json, json};
 
-use super::spec::{NumberOr, Spec};
-use super::yaml::{Never, Shape};
+use super::forms::{Never, NumberOr, Shape};
+use super::root::Spec;
 
 /// The JSON Schema of a pipeline, in draft 7, which editors know best.
 pub fn schema() -> Json {
-    let settings = SchemaSettings::draft07().with_transform(RecursiveTransform(as_typed));
+    let settings = SchemaSettings::draft07().with_transform(RecursiveTransform(widen_text));
     settings.into_generator().into_root_schema_for::<Spec>().to_value()
 }
 
-/// Where text is expected, `007` and `true` are text to us, but not to an editor's YAML parser.
-fn as_typed(schema: &mut Schema) {
+/// Lets text also be a number or a boolean, because an editor's YAML parser reads `007` and `true` as those.
+fn widen_text(schema: &mut Schema) {
     let kinds = match schema.get("type") {
         Some(Json::Array(kinds)) => kinds.clone(),
         kind => Vec::from_iter(kind.cloned()),

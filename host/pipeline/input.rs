@@ -1,0 +1,137 @@
+//! Finds a pipeline's input records, and the columns that it needs of them.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+
+use super::cursor::Cursor;
+use super::load::Pipeline;
+use super::problem::{Problem, Problems};
+use super::records::{Input, PromptFile, STANDARD_INPUT, Survey};
+use super::sources::{self, Folder};
+use super::spec::{SelectorSpec, Shape};
+use crate::prompt::{Columns, DEFAULT_COLUMNS, Record, Template, column, missing_column};
+
+impl Pipeline {
+    /// Opens the prompt files, or takes `prompts.items`.
+    #[doc(hidden)]
+    pub fn input(&self) -> Result<Input, Problem> {
+        let (spec, folder, problems) = (&self.spec.prompts, self.folder(), Problems::default());
+        let at = Cursor::new(&self.root, &problems).key("prompts");
+        for (key, is_written) in [("format", spec.format.is_some()), ("encoding", spec.encoding.is_some())] {
+            if is_written && spec.file.is_none() {
+                return Err(at.key(key).problem(format!("`{key}` cannot be used without `file`")));
+            }
+        }
+        let encoding = spec.encoding.as_ref().map(|label| {
+            let unknown = || {
+                at.key("encoding")
+                    .problem(format!("there is no encoding `{label}`"))
+                    .help("use a name such as utf-8, utf-16le, windows-1251, shift_jis or macintosh")
+            };
+            encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(unknown)
+        });
+        let encoding = encoding.transpose()?;
+        if spec.file.is_some() && spec.items.is_some() {
+            return Err(at.key("file").problem("`file` cannot be used with `items`; choose one"));
+        }
+        let (wanted, mut files) = (self.wanted_columns(), Vec::new());
+        for (index, pattern) in spec.file.iter().flat_map(Shape::as_slice).enumerate() {
+            let at = at.key("file").key(index);
+            for path in at.check(expand(folder, pattern))? {
+                folder.sources.note(&path);
+                files.push(at.check(PromptFile::open(path, *spec.format, encoding, &wanted))?);
+            }
+        }
+        let item = |(index, item): (usize, &Shape<String, _, _>)| {
+            let record = match item {
+                Shape::Scalar(text) => Record::from_text(0, text),
+                Shape::Map(columns) => Record { columns: Clone::clone(columns), ..Record::default() },
+                Shape::List(_) => Record::default(),
+            };
+            Record { origin: format!("item {index} of `prompts.items`"), ..record }
+        };
+        let items = spec.items.iter().flat_map(|items| items.iter()).enumerate().map(item).collect();
+        let (limit, variants) = (spec.limit.unwrap_or(usize::MAX), self.variants().clone());
+        Ok(Input { items, files, limit, variants, place: at.key("file").problem("").place })
+    }
+
+    /// Opens the input and reads it through. Fails if it has no records.
+    pub(crate) fn survey(&self) -> Result<(Input, Survey), Problem> {
+        let input = self.input()?;
+        match input.survey()? {
+            survey if survey.sample.is_empty() => {
+                Err(self.problem(&["prompts"], "there are no prompts; give `items`, or a `file` that has rows"))
+            }
+            survey => Ok((input, survey)),
+        }
+    }
+
+    /// The columns that a prompt file should have, by which its header is found.
+    fn wanted_columns(&self) -> Vec<String> {
+        let mut wanted = match (&self.recipe.messages, &self.recipe.template) {
+            (Some(messages), _) => vec![messages.clone()],
+            (_, Some(template)) => template.columns().to_vec(),
+            _ => DEFAULT_COLUMNS.map(String::from).into(),
+        };
+        wanted.extend(self.templates().into_iter().flat_map(|(_, template)| template.columns().to_vec()));
+        // The file need not have what the variants add, and must have what they are made from.
+        wanted.retain(|name| self.variants().columns().all(|added| added != name));
+        wanted.extend(self.variants().0.values().flat_map(IndexMap::values).flat_map(|it| it.columns().to_vec()));
+        wanted
+    }
+
+    /// A problem for each key that needs a column which this record lacks.
+    pub(crate) fn missing_columns(&self, columns: &Columns) -> Vec<Problem> {
+        let at =
+            |keys: &[String], message: String| self.problem(&Vec::from_iter(keys.iter().map(String::as_str)), message);
+        let templates = self.templates().into_iter();
+        let mut problems =
+            Vec::from_iter(templates.filter_map(|(keys, it)| Some(at(&keys, it.render(columns).err()?.to_string()))));
+        for (key, name) in [("id", &self.spec.prompts.id), ("messages", &self.spec.prompts.messages)] {
+            let missing = name.as_deref().filter(|name| column(columns, name).is_none());
+            problems.extend(missing.map(|name| self.problem(&["prompts", key], missing_column(&[name], columns))));
+        }
+        problems
+    }
+
+    /// Every template over a record's columns, with the keys that lead to it.
+    fn templates(&self) -> Vec<(Vec<String>, Template)> {
+        let (prompts, mut found) = (&self.spec.prompts, Vec::new());
+        let mut add = |keys: &[&str], source: &str| {
+            found.extend(
+                Template::new(source).ok().map(|template| (keys.iter().map(|&key| key.to_owned()).collect(), template)),
+            );
+        };
+        prompts.template.iter().for_each(|source| add(&["prompts", "template"], source));
+        if let Some(Shape::Map(chat)) = &*prompts.chat {
+            chat.system.iter().for_each(|source| add(&["prompts", "chat", "system"], source));
+            chat.reply.iter().for_each(|source| add(&["prompts", "chat", "reply"], source));
+        }
+        for (index, source) in prompts.media.iter().flat_map(Shape::as_slice).enumerate() {
+            add(&["prompts", "media", &index.to_string()], source);
+        }
+        let captures = self.spec.capture.iter().map(|(name, it)| ("capture", name, &it.tokens));
+        for (key, name, tokens) in captures.chain(self.spec.steer.iter().map(|(name, it)| ("steer", name, &it.tokens)))
+        {
+            for (index, selector) in tokens.iter().flat_map(Shape::items).enumerate() {
+                if let SelectorSpec::Text(source) = selector {
+                    add(&[key, name, "tokens", &index.to_string()], source);
+                }
+            }
+        }
+        found
+    }
+}
+
+/// The file of that name or else, in sorted order, the files that match it as a glob.
+fn expand(Folder { path: base, sources }: Folder, pattern: &str) -> Result<Vec<PathBuf>, String> {
+    let literal = if pattern == STANDARD_INPUT { pattern.into() } else { base.join(pattern) };
+    if literal.exists() || !pattern.contains(['*', '?', '[']) {
+        return Ok(vec![literal]);
+    }
+    let escaped = Path::new(&glob::Pattern::escape(&base.to_string_lossy())).join(pattern);
+    sources.note_glob(escaped.to_string_lossy().into_owned());
+    let paths = sources::matches(&escaped.to_string_lossy())?;
+    if paths.is_empty() { Err(format!("no file matches {}", literal.display())) } else { Ok(paths) }
+}

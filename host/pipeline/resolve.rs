@@ -1,0 +1,110 @@
+//! Checking a pipeline against its model, which gives the engine's plan.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde_json::Value as Json;
+
+use super::cursor::Cursor;
+use super::load::Pipeline;
+use super::model::Companions;
+use super::problem::{Problem, Problems};
+use super::sources::Folder;
+use super::{capture, draft, generate, manifest, prompts, session, steer};
+use crate::engine::{EngineOptions, Plan};
+use crate::llama::{Draft, Model};
+use crate::output::{CaptureInfo, Files};
+use crate::prompt::ChatUse;
+
+/// A pipeline resolved against its model.
+#[derive(Debug, Clone)]
+pub struct Resolved {
+    /// What each job does.
+    pub plan: Arc<Plan>,
+    /// How the engine batches.
+    pub session: EngineOptions,
+    /// The source of guesses for speculative decoding.
+    pub draft: Option<Draft>,
+    /// The arrays of a run folder, in the plan's order.
+    pub captures: IndexMap<String, CaptureInfo>,
+    /// The SHA-256 of each file that resolving read, in order.
+    pub files: Vec<String>,
+    /// The pipeline as the manifest stores it. It does the same again when it is run from any folder.
+    pub record: Json,
+}
+
+impl Resolved {
+    /// Changes the seed. Does nothing if the pipeline does not generate.
+    pub(crate) fn reseed(&mut self, seed: u64) {
+        if let Some(generation) = &mut Arc::make_mut(&mut self.plan).generate {
+            Arc::make_mut(generation).seed = seed;
+            self.record["generate"]["seed"] = seed.into();
+        }
+    }
+}
+
+impl Pipeline {
+    /// Checks layers, points, tensors and session settings against the model, and returns the first problem.
+    #[doc(hidden)]
+    pub fn resolve(&self, model: &Model, companions: &Companions) -> Result<Resolved, Problem> {
+        Problems::first(|problems| self.resolve_into(model, companions, problems))
+    }
+
+    /// Leaves out what is wrong, and adds to `problems`. Fails only if the model's graph cannot be built.
+    pub(super) fn resolve_into(
+        &self,
+        model: &Model,
+        companions: &Companions,
+        problems: &Problems,
+    ) -> Result<Resolved, Problem> {
+        let (spec, at) = (&self.spec, Cursor::new(&self.root, problems));
+        let sources = self.folder().sources.branch();
+        let folder = Folder { sources: &sources, ..self.folder() };
+        if let Some(expected) = &*spec.model.architecture {
+            at.keep(at.key("model").key("architecture").check(model.require_architecture(expected)));
+        }
+        let graph = at.key("model").key("source").check(model.graph())?;
+        let (at_generate, at_prompts) = (at.key("generate"), at.key("prompts"));
+        let draft = spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());
+        let draft = draft.and_then(|written| draft::draft(written, model, companions, &at_generate.key("draft")));
+        let session = session::options(&spec.session, model, draft.as_ref(), &at.key("session"));
+        let resolver = capture::Resolver {
+            graph,
+            session_graph: at.key("session").check(model.graph_for(session.arithmetic(model)))?,
+            layers: model.layers(),
+            generates: spec.generate.is_some() || at_generate.has_problem(),
+            has_projector: companions.projector.is_some() || at.key("model").key("projector").has_problem(),
+        };
+
+        let (dtype, on_error) = (spec.output.dtype.into(), spec.on_error.into());
+        let mut plan = Plan { prompts: self.recipe.clone(), dtype, on_error, ..Plan::default() };
+        plan.prompts.chat = at.keep(prompts::chat(&spec.prompts, model, folder, &at_prompts)).unwrap_or_default();
+        plan.prompts.media = prompts::media(spec, companions, session.ubatch, folder, &at);
+        plan.prompts.window =
+            at.keep(prompts::window(&spec.prompts, model, session.context(model), &at_prompts)).flatten();
+        if let Some(written) = &*spec.generate {
+            let template = match &plan.prompts.chat {
+                ChatUse::Always(chat) => Some(chat.template.source().to_owned()),
+                _ => model.chat_template(false),
+            };
+            let generation = generate::generation(written, model, template.as_deref(), folder, &at_generate);
+            plan.generate = at.keep(generation).map(Arc::new);
+        }
+        for (name, written) in spec.steer.iter().take_while(|_| !problems.is_full()) {
+            plan.steer.extend(steer::steering(name, written, &resolver, folder, &at.key("steer").key(name)));
+        }
+        let mut captures = IndexMap::new();
+        for (name, written) in spec.capture.iter().take_while(|_| !problems.is_full()) {
+            let Some(capture) = at.keep(resolver.capture(name, written, &at.key("capture").key(name))) else {
+                continue;
+            };
+            let array = written.save.unwrap_or(true);
+            let files = Files { array, index: written.index.unwrap_or(array) };
+            captures.insert(name.clone(), CaptureInfo::new(&capture, plan.dtype, files));
+            plan.captures.push(capture);
+        }
+        let record = manifest::record(spec, self.model(), folder.path);
+        let files = self.folder().sources.join(&sources);
+        Ok(Resolved { plan: Arc::new(plan), session, draft, captures, files, record })
+    }
+}

@@ -1,0 +1,32 @@
+//! A pipeline as it is written, with a file for each section. docs/pipeline.md describes each key.
+//!
+//! These types only read and write keys. The doc comments on them are the descriptions in `tapline schema`, so they
+//! use the manual's words.
+
+mod capture;
+mod forms;
+mod generate;
+mod lenient;
+mod model;
+mod output;
+mod plugins;
+mod prompts;
+mod root;
+mod sampler;
+mod schema;
+mod session;
+mod steer;
+
+pub use capture::{CaptureSpec, Point, RowSpec, SelectorSpec, Selectors};
+pub use forms::{Indices, Never, NumberOr, RangeSpec, Shape};
+pub use generate::{DraftKind, DraftSpec, GenerateSpec, ThinkingSpec};
+pub use lenient::{List, Named, Opt};
+pub use model::{BoundsSpec, LoraSpec, ModelSpec, Weights};
+pub use output::SinkSpec;
+pub use plugins::PluginSpec;
+pub use prompts::{ChatSpec, PromptsSpec, WindowSpec};
+pub use root::Spec;
+pub use sampler::{CutSpec, GrammarSpec, StageSpec};
+pub use schema::schema;
+pub use session::SessionSpec;
+pub use steer::SteerSpec;
