@@ -16,7 +16,8 @@ crate=$(cargo metadata --locked --format-version 1 | grep -o '"manifest_path":"[
 ggml="$crate/llama.cpp/ggml"
 cp -R "$ggml/CMakeLists.txt" "$ggml/cmake" "$ggml/include" "$ggml/../LICENSE" "$kit/ggml"
 find "$ggml/src" -maxdepth 1 -type f -exec cp {} "$kit/ggml/src" \;
-cp -R "$ggml/src/ggml-cuda" "$ggml/src/ggml-vulkan" "$kit/ggml/src"
+# ggml's core includes a header of the CPU backend, even when that backend is not built.
+cp -R "$ggml/src/ggml-cpu" "$ggml/src/ggml-cuda" "$ggml/src/ggml-vulkan" "$kit/ggml/src"
 
 tar -czf "$kit.tar.gz" -C dist tapline-gpu-kit
 rm -r "$kit"

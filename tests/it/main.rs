@@ -17,6 +17,8 @@ mod exports;
 mod families;
 mod fuzz;
 mod generation;
+#[cfg(target_os = "linux")]
+mod gpu_kit;
 mod host;
 mod hub;
 mod import;
