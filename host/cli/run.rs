@@ -1,18 +1,16 @@
 //! `tapline run`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::output::{Manifest, RunFolder, Shard, Verified};
-use crate::pipeline::{Pipeline, Sources};
-use crate::runner::{Error, LoadedModel, ModelCache, Report, Run, Sweep, Watcher};
-
 use super::progress::{self, Live};
 use super::report::{self, Failure};
+use crate::output::{Manifest, RunFolder, Shard, Verified};
+use crate::pipeline::{Pipeline, Sources};
+use crate::runner::{CancelToken, Event, ModelCache, Report, RunOptions, Runner, Watcher};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,47 +41,22 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         watch(arguments)
     }
     let pipeline = Pipeline::load(&arguments.pipeline, &arguments.set)?;
-    let mut out = arguments.out.clone().or_else(|| pipeline.output_dir());
-    if let Some(shard) = arguments.shard {
-        let dir =
-            out.ok_or_else(|| Failure::new("shards need a folder in common; give `--out` or `output.dir`", true))?;
-        out = Some(shard.folder_in(&dir)?);
-    }
-    if pipeline.is_sweep() {
-        return sweep(arguments, &pipeline, out.as_deref(), &ModelCache::mapping());
-    }
-    let run = if arguments.resume { Run::resume } else { Run::new }(&pipeline, out.as_deref())?;
-    let loaded = LoadedModel::new(pipeline.model(), &progress::model())?;
-    execute(arguments, run.interrupted_by(interruption()), &loaded)
+    let mut runner = Runner::sharing(ModelCache::mapping().into(), Arc::default()).on_download(progress::model());
+    execute(arguments, &mut runner, &pipeline, arguments.out.clone())
 }
 
-/// A flag that the first Ctrl-C or SIGTERM sets. The second ends the process at once.
-fn interruption() -> Arc<AtomicBool> {
-    let flag = Arc::<AtomicBool>::default();
-    // Without a handler the signal ends the process, which a run survives too.
-    for signal in [SIGINT, SIGTERM] {
-        let _ =
-            flag::register_conditional_default(signal, flag.clone()).and_then(|_| flag::register(signal, flag.clone()));
-    }
-    flag
-}
-
-/// Each run gets a folder of its own, and a mistake only waits for the next save.
+/// Runs the pipeline after each save, into a folder of its own. After a mistake it waits for the next save.
 fn watch(arguments: &Arguments) -> ! {
-    let (shelf, mut kept) = (ModelCache::default(), None);
+    let mut runner = Runner::new();
     loop {
         let sources = Sources::default();
-        let mut once = || {
-            let pipeline = Pipeline::load_noting(&arguments.pipeline, &arguments.set, &sources)?;
+        runner = runner.on_download(progress::model());
+        let ran = Pipeline::load_noting(&arguments.pipeline, &arguments.set, &sources).map_err(Failure::from);
+        let ran = ran.and_then(|pipeline| {
             let out = arguments.out.clone().or_else(|| pipeline.output_dir()).map(|out| RunFolder::next_free(&out));
-            if pipeline.is_sweep() {
-                kept = Some(shelf.get(pipeline.model(), &progress::model())?);
-                return sweep(arguments, &pipeline, out.as_deref(), &shelf);
-            }
-            let run = Run::new(&pipeline, out.as_deref())?;
-            execute(arguments, run, kept.insert(shelf.get(pipeline.model(), &progress::model())?))
-        };
-        if let Err(failure) = once() {
+            execute(arguments, &mut runner, &pipeline, out)
+        });
+        if let Err(failure) = ran {
             failure.report();
         }
         report::note("Waiting for a change. Ctrl-C ends.");
@@ -91,35 +64,57 @@ fn watch(arguments: &Arguments) -> ! {
     }
 }
 
-fn execute(arguments: &Arguments, run: Run, loaded: &LoadedModel) -> Result<(), Failure> {
-    let finished = show(arguments, run, loaded)?;
-    conclude(&finished.dir, objection(&finished))
+fn execute(
+    arguments: &Arguments,
+    runner: &mut Runner,
+    pipeline: &Pipeline,
+    out: Option<PathBuf>,
+) -> Result<(), Failure> {
+    let (resume, shard, verify) = (arguments.resume, arguments.shard, arguments.verify.unwrap_or(0));
+    let options = RunOptions { out, resume, shard, verify, ..RunOptions::default() };
+    // Until the first run starts there is nothing to save, so a signal ends the process as usual.
+    let mut unregistered = (!arguments.watch).then(|| options.cancel.clone());
+    let (mut live, mut objected) = (Live::default(), None);
+    let show = |event: Event| match event {
+        Event::SweepPoint(name) => report::note(&name),
+        Event::Started { total } => {
+            unregistered.take().inspect(cancel_on_signal);
+            live = Live::new(total.unwrap_or(0));
+        }
+        Event::Step(step) => live.show_step(&step),
+        Event::Progress { done } => live.show_progress(done),
+        Event::Written(finished) => {
+            live = Live::default();
+            show_summary(arguments, &finished);
+            objected = objected.or(objection(&finished));
+        }
+        Event::Finished(..) => {}
+    };
+    let dir = if pipeline.is_sweep() {
+        let sweep = runner.sweep(pipeline, options, show)?;
+        report::note(&format!("\n{}", report::table(&sweep.summary.table())));
+        sweep.dir
+    } else {
+        runner.run(pipeline, options, show)?.dir
+    };
+    report::result(&dir.to_string_lossy())?;
+    objected.map_or(Ok(()), |message| Err(Failure::new(message, false)))
 }
 
-fn sweep(arguments: &Arguments, pipeline: &Pipeline, out: Option<&Path>, shelf: &ModelCache) -> Result<(), Failure> {
-    let (mut flag, mut objected) = (None, None);
-    let sweep = Sweep { pipeline, out, resumes: arguments.resume, shelf, progress: &progress::model() };
-    let (dir, summary) = sweep.execute(|name, run, loaded| {
-        report::note(name);
-        let flag = flag.get_or_insert_with(if arguments.watch { Arc::default } else { interruption });
-        show(arguments, run.interrupted_by(flag.clone()), loaded)
-            .inspect(|finished| objected = objected.or(objection(finished)))
-    })?;
-    report::note(&format!("\n{}", report::table(&summary.table())));
-    conclude(&dir, objected)
+/// Makes the first Ctrl-C or SIGTERM cancel the run. The second ends the process at once.
+fn cancel_on_signal(CancelToken(flag): &CancelToken) {
+    // If no handler can be installed, the signal ends the process, which a run survives too.
+    for signal in [SIGINT, SIGTERM] {
+        let _ =
+            flag::register_conditional_default(signal, flag.clone()).and_then(|_| flag::register(signal, flag.clone()));
+    }
 }
 
-fn show(arguments: &Arguments, run: Run, loaded: &LoadedModel) -> Result<Report, Error> {
-    let mut live = Live::default();
-    let finished = run
-        .shard(arguments.shard)
-        .verify(arguments.verify.unwrap_or(0))
-        .execute(loaded, move |progress| live.update(progress))?;
-    if arguments.verify.is_some() && (finished.was_whole || finished.manifest.verified.is_none()) {
+fn show_summary(arguments: &Arguments, Report { manifest, was_complete, .. }: &Report) {
+    if arguments.verify.is_some() && (*was_complete || manifest.verified.is_none()) {
         report::note("warning: --verify checks only prompts that are run now and succeed, and there were none");
     }
-    report::note(&if finished.was_whole { "The run is whole already.".into() } else { summary(&finished.manifest) });
-    Ok(finished)
+    report::note(&if *was_complete { "The run is whole already.".into() } else { summary(manifest) });
 }
 
 /// Why a run did not pass `--verify`, if it did not.
@@ -132,11 +127,6 @@ fn objection(finished: &Report) -> Option<&'static str> {
              remove it; else use `session: {fast: false, kernels: stock}` for this model and device"
         }
     })
-}
-
-fn conclude(dir: &Path, objection: Option<&str>) -> Result<(), Failure> {
-    report::result(&dir.to_string_lossy())?;
-    objection.map_or(Ok(()), |message| Err(Failure::new(message, false)))
 }
 
 fn summary(manifest: &Manifest) -> String {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use ndarray::Array3;
 
-use super::watch::{PassRows, Watch};
+use super::matcher::{NodeMatcher, PassRows};
 use super::{Site, SiteError};
 use crate::llama::{Address, Flow, Graph, Layout, Node, Pass, Phase, Tap, TapError, Tensor};
 
@@ -96,7 +96,7 @@ pub struct Capture {
     /// For each request, its index in `tails`.
     tail_of: Vec<usize>,
     tails: Vec<Tail>,
-    watch: Watch,
+    matcher: NodeMatcher,
     /// The tails of each watched tensor.
     watched: Vec<Vec<usize>>,
     offered: usize,
@@ -154,13 +154,13 @@ impl Capture {
             return Err(CaptureError::NoRequests);
         }
         let by_name = |tail: &Tail| Address { path: Vec::new(), name: tail.tensor.clone(), occurrence: 0 };
-        let (watch, watched) = watch_all(tails.iter().map(by_name));
+        let (matcher, watched) = match_all(tails.iter().map(by_name));
         let state = State::Closed;
         Ok(Self {
             requests,
             tail_of,
             tails,
-            watch,
+            matcher,
             watched,
             offered: 0,
             pass: None,
@@ -265,15 +265,15 @@ impl Capture {
     }
 }
 
-/// A watch on some addresses, and for each of its numbers the indices of the addresses it stands for.
-fn watch_all(addresses: impl Iterator<Item = Address>) -> (Watch, Vec<Vec<usize>>) {
-    let (mut watch, mut members) = (Watch::default(), Vec::<Vec<_>>::new());
+/// Returns a matcher for some addresses, and for each of its numbers the indices of the addresses it stands for.
+fn match_all(addresses: impl Iterator<Item = Address>) -> (NodeMatcher, Vec<Vec<usize>>) {
+    let (mut matcher, mut members) = (NodeMatcher::default(), Vec::<Vec<_>>::new());
     for (index, address) in addresses.enumerate() {
-        let number = watch.add(&address);
+        let number = matcher.add(&address);
         members.resize(members.len().max(number + 1), Vec::new());
         members[number].push(index);
     }
-    (watch, members)
+    (matcher, members)
 }
 
 impl Tap for Capture {
@@ -284,7 +284,7 @@ impl Tap for Capture {
         let sites = self.tails.iter().map(|tail| Site::tensor(graph, &tail.tensor).map_err(CaptureError::from));
         let sites = sites.collect::<Result<Vec<_>, _>>()?;
         self.tails.iter_mut().zip(&sites).for_each(|(tail, site)| tail.layout = Some(site.layout));
-        (self.watch, self.watched) = watch_all(sites.iter().map(|site| site.address.clone()));
+        (self.matcher, self.watched) = match_all(sites.iter().map(|site| site.address.clone()));
         let gathered =
             self.tails.iter().zip(&sites).filter(|(_, site)| site.layout.kept_only && self.state == State::Open);
         Ok(gathered.map(|(tail, _)| tail.length).max().unwrap_or(0))
@@ -292,7 +292,7 @@ impl Tap for Capture {
 
     fn begin(&mut self, pass: Pass<'_>) {
         if self.state == State::Open {
-            self.watch.rewind();
+            self.matcher.rewind();
             self.tails
                 .iter_mut()
                 .filter(|tail| tail.phase == pass.phase)
@@ -303,9 +303,9 @@ impl Tap for Capture {
 
     fn wants(&mut self, node: Node<'_>) -> bool {
         if self.pass.is_none() {
-            self.watch.rewind();
+            self.matcher.rewind();
         }
-        let Some(number) = self.watch.offer(node).filter(|_| self.state == State::Open) else { return false };
+        let Some(number) = self.matcher.offer(node).filter(|_| self.state == State::Open) else { return false };
         self.offered = number;
         self.watched[number].iter().any(|&tail| self.tails[tail].phase == self.phase())
     }

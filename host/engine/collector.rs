@@ -1,4 +1,4 @@
-//! The simplest sink.
+//! A sink that sends its output down a channel.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -14,7 +14,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// The sink, and the other end of its channel.
+    /// Returns the sink, and the receiving end of its channel.
     pub fn new() -> (Self, Receiver<(Outcome, Vec<Frame>)>) {
         Self::only(|_| true)
     }
@@ -33,7 +33,7 @@ impl Sink for Collector {
     }
 
     fn finish_prompt(&mut self, _: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault> {
-        // Whoever has dropped the receiver wants no more.
+        // A caller that has dropped the receiver wants no more output.
         let _ = self.finished.send((outcome.clone(), std::mem::take(&mut self.frames)));
         Ok(())
     }

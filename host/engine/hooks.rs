@@ -1,25 +1,40 @@
-//! The traits that built-in parts and plugins both implement, and what passes through them.
+//! Hooks: the selectors, stop conditions and sinks that a job calls. Built-in ones and plugins implement the same traits.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Finish, Outcome, StoppedBy};
+use super::{Finish, Frame, Outcome, Spill, StoppedBy};
 use crate::llama::Token;
 use crate::prompt::Prompt;
 
-/// Why a part could not do its work.
+/// The hooks that a job has in addition to those that its plan describes.
+#[derive(Default)]
+pub struct Hooks {
+    /// Selectors, each with the index of the capture that it selects tokens for.
+    pub selectors: Vec<(usize, Box<dyn Selector>)>,
+    /// Selectors, each with the index of the steering that it selects tokens for. None may read frames.
+    pub steering_selectors: Vec<(usize, Box<dyn Selector>)>,
+    /// Stop conditions, which are asked about each generated token after the plan's stop strings and tool markers.
+    pub stops: Vec<Box<dyn StopCondition>>,
+    /// Whether to keep each step of generation for [`Job::take_steps`](super::Job::take_steps).
+    pub keep_steps: bool,
+    /// The sinks, which get the job's output in this order.
+    pub sinks: Vec<Box<dyn Sink>>,
+    /// Where frames go when more than 64 MiB of them wait for earlier prompts. Without it they stay in memory.
+    pub spill: Option<Box<dyn Spill>>,
+}
+
+/// Why a hook could not do its work.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Fault {
     /// Something is wrong with one prompt. `on_error` decides what follows.
     Prompt(String),
-    /// The part itself is broken, which ends the job.
+    /// The hook itself is broken, which ends the job.
     Part(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Fault {
-    /// Wraps the error of a broken part.
+    /// Wraps the error of a broken hook.
     pub fn part(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Part(error.into())
     }
@@ -36,7 +51,7 @@ impl From<crate::prompt::Error> for Fault {
 pub struct Selection {
     /// Positions in the prompt, in any order.
     pub positions: Vec<usize>,
-    /// Every generated token too.
+    /// Whether every generated token is picked too.
     pub generated: bool,
 }
 
@@ -46,7 +61,7 @@ pub struct Selection {
 /// `reads_frames`, `keep` follows for each frame by position, and then `retain`, interleaved with
 /// those of other prompts. `finish` is called for every prompt, also one that failed before `select`.
 pub trait Selector: Send {
-    /// Picks tokens.
+    /// Picks tokens of a prompt that is about to be decoded.
     fn select(&mut self, prompt: &Arc<Prompt>) -> Result<Selection, Fault>;
 
     /// Whether it judges frames by their values.
@@ -54,7 +69,7 @@ pub trait Selector: Send {
         false
     }
 
-    /// Whether to keep the frame, as computed, of a token that it picked.
+    /// Decides whether to keep the frame of a token that it picked. The values are not yet rounded to `dtype`.
     fn keep(&mut self, _prompt: &Arc<Prompt>, _frame: &Frame) -> Result<bool, Fault> {
         Ok(true)
     }
@@ -64,7 +79,7 @@ pub trait Selector: Send {
         Ok(())
     }
 
-    /// A prompt is over.
+    /// Called when a prompt has finished. It may add to the prompt's outcome.
     fn finish(&mut self, _prompt: &Arc<Prompt>, _outcome: &mut Outcome) -> Result<(), Fault> {
         Ok(())
     }
@@ -84,7 +99,7 @@ pub trait StopCondition: Send {
         Verdict::Continue { hold: 0 }
     }
 
-    /// A prompt is over, however it ended.
+    /// Called when a prompt has finished, however it ended. It may add to the prompt's outcome.
     fn finish(&mut self, _prompt: &Arc<Prompt>, _outcome: &mut Outcome) -> Result<(), Fault> {
         Ok(())
     }
@@ -94,9 +109,9 @@ pub trait StopCondition: Send {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Generated<'a> {
-    /// Its ordinal in the sequence.
+    /// The token's position in the sequence.
     pub position: usize,
-    /// The token.
+    /// The token's id.
     pub token: Token,
     /// The characters that it completes.
     pub piece: &'a str,
@@ -106,26 +121,26 @@ pub struct Generated<'a> {
     pub answer: &'a str,
     /// The byte at which this token's part begins.
     pub start: usize,
-    /// Its committed frames, as computed.
+    /// The token's frames that the selectors kept, not yet rounded to `dtype`.
     pub frames: &'a [Frame],
 }
 
-/// What a [`StopCondition`] says.
+/// A [`StopCondition`]'s decision on a token.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// Go on.
+    /// Generation goes on.
     Continue {
         /// The bytes at the answer's end that must not be shown yet.
         hold: usize,
     },
-    /// Stop. The token keeps its id and its frames.
+    /// Generation stops. The token keeps its id and its frames.
     Stop {
-        /// The bytes of the answer that stand.
+        /// The length in bytes to which the answer is cut.
         keep: usize,
-        /// What the result says.
+        /// The reason that the result gives.
         finish: Finish,
-        /// For a plugin's halt, who and why.
+        /// If a plugin stopped it, the plugin's name and reason.
         by: Option<StoppedBy>,
     },
 }
@@ -136,23 +151,23 @@ pub enum Verdict {
 /// and then `finish_prompt`. A failed prompt has no frames. `close` comes last and once, also
 /// when the job has failed. After an error of its own, a sink gets nothing but `close`.
 pub trait Sink: Send {
-    /// A committed frame, with values as the plan's `dtype` stores them.
+    /// Takes a frame, whose values are rounded to the plan's `dtype`.
     fn frame(&mut self, prompt: &Arc<Prompt>, frame: &Frame) -> Result<(), Fault>;
 
-    /// A prompt is over. Later sinks see what this one adds to the outcome.
+    /// Called after a prompt's last frame. Later sinks see what this one adds to the outcome.
     fn finish_prompt(&mut self, prompt: &Arc<Prompt>, outcome: &mut Outcome) -> Result<(), Fault>;
 
-    /// No more is coming.
+    /// Called once, when no more output will come.
     fn close(&mut self) -> Result<(), Fault>;
 
-    /// Shows it a stored prompt: each of its frames, and then its end.
+    /// Takes a whole prompt of a stored run: each of its frames, and then its outcome.
     fn prompt(&mut self, prompt: &Arc<Prompt>, frames: &[Frame], outcome: &mut Outcome) -> Result<(), Fault> {
         frames.iter().try_for_each(|frame| self.frame(prompt, frame))?;
         self.finish_prompt(prompt, outcome)
     }
 }
 
-/// So that its owner can still reach a sink that a job has.
+/// Lets the caller keep access to a sink that it has given to a job.
 impl<S: Sink> Sink for Arc<Mutex<S>> {
     fn frame(&mut self, prompt: &Arc<Prompt>, frame: &Frame) -> Result<(), Fault> {
         self.lock().unwrap_or_else(PoisonError::into_inner).frame(prompt, frame)
@@ -164,70 +179,5 @@ impl<S: Sink> Sink for Arc<Mutex<S>> {
 
     fn close(&mut self) -> Result<(), Fault> {
         self.lock().unwrap_or_else(PoisonError::into_inner).close()
-    }
-}
-
-/// One entry of a capture's array.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Frame {
-    /// The capture's index in the plan.
-    pub capture: usize,
-    /// Where it is from.
-    pub origin: Origin,
-    /// Its rows end to end.
-    pub values: Arc<[f32]>,
-}
-
-/// Where a frame is from: a line of a capture's index.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
-    /// The prompt's number in the input.
-    pub prompt: u64,
-    /// The token's ordinal in its sequence; for `rows`, the latest token's. `None` if pooled.
-    pub position: Option<usize>,
-    /// That token, unless it is media.
-    pub token_id: Option<Token>,
-    /// Its text.
-    pub text: Option<String>,
-    /// What kind of frame it is.
-    pub phase: FramePhase,
-    /// For `rows`, each row's position.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub positions: Vec<usize>,
-    /// If pooled, over how many tokens.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub count: Option<usize>,
-}
-
-impl Origin {
-    pub(crate) fn token(prompt: u64, position: usize, token: Token, text: &str, phase: FramePhase) -> Self {
-        let (position, token_id, text) = (Some(position), Some(token), Some(text.to_owned()));
-        Self { prompt, position, token_id, text, phase, positions: Vec::new(), count: None }
-    }
-
-    pub(super) fn pooled(prompt: u64, count: usize) -> Self {
-        let (phase, count) = (FramePhase::Pooled, Some(count));
-        Self { prompt, position: None, token_id: None, text: None, phase, positions: Vec::new(), count }
-    }
-}
-
-/// What kind of frame it is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum FramePhase {
-    /// Of a token of the prompt.
-    Prompt,
-    /// Of a row of an image or a sound.
-    Media,
-    /// Of a generated token, as it was fed back.
-    Generated,
-    /// Of several tokens.
-    Pooled,
-}
-
-impl std::fmt::Display for FramePhase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
     }
 }

@@ -1,47 +1,50 @@
-//! Scheduling, capture, steering and generation. Knows no YAML, WebAssembly, HTTP or files.
+//! Scheduling, capture, steering and generation. It knows no YAML, WebAssembly, HTTP or files.
 //!
-//! A [`Job`] turns rows into [`Task`]s. An [`Engine`] decodes the tasks of any number of jobs and
-//! returns [`Event`]s, from which each job commits [`Frame`]s to its [`Sink`]s in input order.
+//! A [`Job`] turns input records into [`Task`]s. An [`Engine`] decodes the tasks of any number of jobs and
+//! returns [`Event`]s, from which each job gives [`Frame`]s to its [`Sink`]s in input order.
 //! [`Capture`] is the small alternative, for programs that drive a session themselves.
 
 mod capture;
 mod collector;
 mod decode;
+mod frame;
 mod generate;
 mod hooks;
 mod job;
+mod matcher;
 mod options;
 mod outcome;
 mod pace;
 mod pick;
 mod plan;
 mod resize;
-mod router;
-mod running;
 mod scheduler;
 mod site;
 mod sizing;
+mod stats;
 mod steer;
+mod step_tap;
 mod stops;
 mod stream;
 mod task;
-mod watch;
+mod task_state;
 
 pub use capture::{Capture, CaptureError, Request, TokenSelector};
 pub use collector::Collector;
-pub(crate) use decode::SessionEstimate;
-pub use decode::{Engine, FastPaths, Stats};
-pub use generate::{EogRamp, Generation, Logprob, Markers, Thinking};
-pub use hooks::{Fault, Frame, FramePhase, Generated, Origin, Selection, Selector, Sink, StopCondition, Verdict};
-pub use job::{Hooks, Job, JobError, Spill, Totals};
-pub(crate) use job::{Sieve, WINDOW_PROMPTS};
+pub use decode::Engine;
+pub use frame::{Frame, FramePhase, Origin};
+pub use generate::{EogRamp, Generation, Markers, Thinking};
+pub use hooks::{Fault, Generated, Hooks, Selection, Selector, Sink, StopCondition, Verdict};
+pub(crate) use job::{CHUNK_PROMPTS, FrameFilter};
+pub use job::{Job, JobError, Spill, Totals};
 pub use options::EngineOptions;
-pub use outcome::{Answer, Drafted, Finish, Injected, Latency, Outcome, Step, StoppedBy, Usage};
+pub use outcome::{Answer, Drafted, Finish, Injected, Latency, Logprob, Outcome, Step, StoppedBy, Usage};
 pub use pick::Pick;
 pub(crate) use pick::resolve_index;
 pub use plan::{CapturePlan, Dtype, OnError, Plan, Pool, Tokens};
-pub use resize::MemoryUse;
+pub(crate) use resize::{Reuse, SessionEstimate};
 pub use site::{Label, Point, Site, SiteError};
+pub use stats::{FastPaths, MemoryUse, Stats};
 pub use steer::{SteerMode, Steering};
 pub use stream::Stream;
 pub use task::{Event, Task, TaskId};

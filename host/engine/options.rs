@@ -7,7 +7,7 @@ use crate::llama::{Arithmetic, CacheType, Draft, Error, Kernels, Model, Precisio
 
 const UBATCH: usize = 512;
 
-/// How an engine batches. What is left open is chosen from the work.
+/// How an engine batches. For a setting that is `None`, the engine chooses a value that suits the work.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EngineOptions {
@@ -17,9 +17,9 @@ pub struct EngineOptions {
     pub memory: Option<Bytes>,
     /// The most tokens that all sequences together may hold. Default: as many as the work needs.
     pub cache: Option<usize>,
-    /// Default: `exact`.
+    /// `fast` lets a GPU sum in 16 bits, and makes the cache `f16`. Default: `exact`.
     pub precision: Option<Precision>,
-    /// Default: `f32` for the exact precision, unless Metal has every layer, and else `f16`.
+    /// The type of the KV cache. Default: `f32` for the exact precision, unless Metal has every layer, and else `f16`.
     pub cache_type: Option<CacheType>,
     /// `stock` turns tapline's own CPU kernels off.
     pub kernels: Option<Kernels>,

@@ -6,27 +6,27 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Frame, Logprob};
+use super::Frame;
 use crate::llama::Token;
 use crate::prompt::{Columns, Prompt, Record};
 
-/// What became of a prompt: a line of `results.jsonl`.
+/// The result of one prompt. It is stored as a line of `results.jsonl`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// Its number in the input.
+    /// The prompt's number in the input, from 0.
     pub prompt: u64,
     /// The value of its id column, or null.
     pub id: Json,
-    /// Its row.
+    /// The columns of its input record.
     pub columns: Columns,
     /// The tokens that the model saw, with -1 for each row of media.
     pub prompt_token_ids: Vec<Token>,
-    /// Their text.
+    /// The text of each of those tokens.
     pub prompt_tokens: Vec<String>,
     /// For each capture, the index of the prompt's first frame and the number of its frames.
     pub frames: IndexMap<String, (u64, u64)>,
-    /// Token counts.
+    /// How many tokens it had and generated.
     pub usage: Usage,
     /// What plugins attached, by their names.
     pub plugins: serde_json::Map<String, Json>,
@@ -36,13 +36,13 @@ pub struct Outcome {
     /// How long generation took. It is not stored, so that a rerun gives the same bytes.
     #[serde(skip)]
     pub latency: Latency,
-    /// Why it failed.
+    /// Why the prompt failed, if it did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 
 impl Outcome {
-    /// Its prompt, as far as it records that: all that a plugin can see of one.
+    /// Rebuilds the prompt from what the outcome records, which is all that a plugin can see of a prompt.
     pub(crate) fn to_prompt(&self) -> Prompt {
         let record = Record { number: self.prompt, columns: self.columns.clone(), origin: String::new() };
         let (tokens, pieces) = (self.prompt_token_ids.clone(), self.prompt_tokens.clone());
@@ -50,7 +50,7 @@ impl Outcome {
     }
 }
 
-/// Left to itself, serde would take an answer that it cannot read for none.
+/// Without this, serde would read a damaged answer as None.
 fn answer_if_any<'de, D: serde::Deserializer<'de>>(fields: D) -> Result<Option<Answer>, D::Error> {
     let fields = Json::deserialize(fields)?;
     let has_answer = ["text", "token_ids", "finish"].iter().any(|key| fields.get(key).is_some());
@@ -60,11 +60,11 @@ fn answer_if_any<'de, D: serde::Deserializer<'de>>(fields: D) -> Result<Option<A
 /// Token counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// In the prompt.
+    /// The tokens of the prompt.
     pub prompt: u64,
-    /// Generated, thoughts included.
+    /// The generated tokens, thoughts included.
     pub generated: u64,
-    /// Generated inside thought blocks.
+    /// The generated tokens inside thought blocks.
     pub thinking: u64,
 }
 
@@ -86,14 +86,14 @@ pub struct Answer {
     pub thoughts: String,
     /// Every token that the model chose, but the one that ended generation.
     pub token_ids: Vec<Token>,
-    /// Their text.
+    /// The text of each of those tokens.
     pub tokens: Vec<String>,
     /// Why it ended.
     pub finish: Finish,
     /// The plugin that halted it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stopped_by: Option<StoppedBy>,
-    /// For each token, if asked for.
+    /// Each token's log-probability, if they were asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<Logprob>>,
     /// The same for the token that ended it. Only `--verify` needs it, and it is not stored.
@@ -102,19 +102,33 @@ pub struct Answer {
     /// Tokens that were fed to the model to close a thought block.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub injected: Vec<Injected>,
-    /// How its drafts fared, if it had any.
+    /// The counts of speculative decoding, if it was used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<Drafted>,
 }
 
-/// How drafts fared.
+/// A token's log-probability under the model itself, before any bias or sampler stage.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Logprob {
+    /// The token's id.
+    pub token_id: Token,
+    /// Its text, with U+FFFD for part of a character.
+    pub text: String,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// For a generated token, the likeliest tokens in its place, likeliest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub top: Vec<Logprob>,
+}
+
+/// How many tokens speculative decoding drafted, and how many of them the model accepted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Drafted {
-    /// Tokens guessed.
+    /// The number of drafted tokens.
     pub drafted: u64,
-    /// Those that the model then chose.
+    /// How many of them the model then chose.
     pub accepted: u64,
-    /// Their share; 0 if nothing was guessed.
+    /// `accepted / drafted`, or 0 if nothing was drafted.
     pub rate: f64,
 }
 
@@ -135,7 +149,7 @@ pub enum Finish {
     Eos,
     /// A stop string appeared.
     Stop,
-    /// `max_tokens`, the soft landing, or a full context.
+    /// It reached `max_tokens` or the end of the context, or `eog_ramp` ended it.
     Length,
     /// A tool call closed.
     ToolCall,
@@ -143,34 +157,34 @@ pub enum Finish {
     Plugin,
 }
 
-/// A plugin's halt.
+/// The plugin that stopped a generation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoppedBy {
     /// The plugin's name in the pipeline.
     pub plugin: String,
-    /// What it said.
+    /// The reason that the plugin gave.
     pub reason: String,
 }
 
 /// Tokens that the model was fed without having chosen them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Injected {
-    /// The first one's ordinal in the sequence.
+    /// The first token's position in the sequence.
     pub position: usize,
-    /// The tokens.
+    /// The tokens' ids.
     pub token_ids: Vec<Token>,
 }
 
 /// Times from a prompt's first step.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Latency {
-    /// To the choice of its first token.
+    /// The time until its first token was sampled.
     pub first_token: Duration,
-    /// To that of its last.
+    /// The time until its last token was sampled.
     pub total: Duration,
 }
 
-/// A piece of a generation, as it happens. A prompt's steps add up to its [`Answer`].
+/// One step of a generation, as it happens. A prompt's steps add up to its [`Answer`].
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Step {
@@ -188,7 +202,7 @@ pub struct Step {
     pub is_thought: bool,
     /// The token's log-probability, if asked for.
     pub logprob: Option<Logprob>,
-    /// The token's frames, as computed.
+    /// The token's frames, not yet rounded to `dtype`.
     pub frames: Vec<Frame>,
     /// On the last step, why generation ended.
     pub finish: Option<Finish>,

@@ -10,7 +10,7 @@ const LEAST_ROWS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Pace {
-    /// How long such a step should take. Without it, steps are as large as they can be.
+    /// How long a step should take while another job streams tokens. Without it, steps are as large as they can be.
     pub step: Option<Duration>,
     /// The seconds that a row took in the latest large step of each depth.
     row_costs: BTreeMap<Depth, f64>,

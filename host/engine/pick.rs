@@ -37,7 +37,7 @@ pub enum Pick {
     Regex(Regex),
 }
 
-/// The index that `position` means among `length` items.
+/// Turns a position, which counts from the end if negative, into an index. Returns None if it is out of range.
 pub fn resolve_index(position: i64, length: usize) -> Option<usize> {
     let index = if position < 0 { position.checked_add_unsigned(length as u64)? } else { position };
     usize::try_from(index).ok().filter(|&index| index < length)

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Generation, Pick, Site, Steering};
 use crate::prompt::Recipe;
 
-/// What to do with each row of input.
+/// What a job does with each input record.
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
-    /// How a row becomes a prompt.
+    /// How a record becomes a prompt.
     pub prompts: Recipe,
     /// What is captured.
     pub captures: Vec<CapturePlan>,
@@ -43,25 +43,25 @@ impl Plan {
     }
 }
 
-/// One output array.
+/// A capture, resolved against a model. It gives one array of `(frames, rows, width)`.
 #[derive(Debug, Clone)]
 pub struct CapturePlan {
-    /// Its name.
+    /// The capture's name, which its files get.
     pub name: String,
-    /// A frame's rows. There is at least one, and all are equally wide.
+    /// The site of each row of a frame. There is at least one, and all are equally wide.
     pub sites: Arc<[Site]>,
     /// Which tokens make frames.
     pub tokens: Tokens,
 }
 
 impl CapturePlan {
-    /// A frame of these sites' rows for each token that is picked.
+    /// Captures a frame of these sites' rows for each token that is picked.
     pub fn new(name: &str, sites: impl IntoIterator<Item = Site>, pick: Pick) -> Self {
         let tokens = Tokens::Selected { picks: vec![pick], skip_special: false, pool: None };
         Self { name: name.to_owned(), sites: sites.into_iter().collect(), tokens }
     }
 
-    /// The values in a row.
+    /// The number of values in a row.
     pub fn width(&self) -> usize {
         self.sites.first().map_or(0, Site::width)
     }
@@ -73,11 +73,11 @@ impl CapturePlan {
 pub enum Tokens {
     /// A frame for each selected token, or one for all of them pooled.
     Selected {
-        /// Their union is selected, with those of any selectors among the job's parts.
+        /// A token is selected if any of these picks it, or any selector among the job's hooks.
         picks: Vec<Pick>,
         /// Leave out control tokens.
         skip_special: bool,
-        /// How to pool.
+        /// How a prompt's frames are pooled into one, if they are.
         pool: Option<Pool>,
     },
     /// One frame for each prompt, each row from the token in its site's label.
@@ -104,10 +104,10 @@ pub enum Pool {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OnError {
-    /// Ends it.
+    /// The job ends.
     #[default]
     Fail,
-    /// Is recorded in the prompt's result. The prompt gives no frames.
+    /// The error is recorded in the prompt's result, and the prompt gives no frames.
     Skip,
 }
 
@@ -116,7 +116,7 @@ pub enum OnError {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Dtype {
-    /// As computed.
+    /// The values as they were computed.
     #[default]
     F32,
     /// Half the size. Values beyond ±65,504 are an error.
@@ -140,7 +140,7 @@ impl Dtype {
         if self == Self::F32 { 4 } else { 2 }
     }
 
-    /// Values from little-endian bytes.
+    /// Reads values from little-endian bytes.
     pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
         match self {
             Self::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),

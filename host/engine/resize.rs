@@ -1,41 +1,76 @@
-//! Replacing an engine's session by one of another size, with all that its sequences hold.
+//! An engine's session over time: creating it, growing it with all that its sequences hold, and keeping it for new work.
 
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
 
 use super::decode::apply;
-use super::sizing::{Demand, Need, Size};
+use super::scheduler::Scheduler;
+use super::site::Depth;
+use super::sizing::{Demand, FittedSize, Need, Size};
 use super::task::EventKind;
-use super::{Engine, Event, Task, TaskId};
+use super::{Engine, EngineOptions, Event, FastPaths, MemoryUse, Plan, Task, TaskId};
 use crate::llama::{Budget, Error, Session};
 
-/// The memory of an engine's largest session, in bytes beyond the weights.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryUse {
-    /// The upper estimate by which it was fitted under the cap.
+/// Which session an engine may keep when it is reset for new work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reuse {
+    /// Only the very session that a new engine would create, so that the results have the same bytes as a new engine's.
+    Identical,
+    /// Any session that is large enough. Its size decides the batches, and so the rounding.
+    LargeEnough,
+}
+
+/// The session that an engine would create for some prompts.
+#[derive(Debug, Clone)]
+pub(crate) struct SessionEstimate {
+    /// The shortcuts that it can take, given enough prompts with something in common.
+    pub fast_paths: FastPaths,
+    pub session: EngineOptions,
+    /// The bytes planned for the session.
     pub planned: u64,
-    /// What llama.cpp allocated for its cache and its graphs.
-    pub allocated: u64,
-}
-
-impl MemoryUse {
-    pub(crate) fn max(self, other: Self) -> Self {
-        Self { planned: self.planned.max(other.planned), allocated: self.allocated.max(other.allocated) }
-    }
-}
-
-/// A session's size, and the size that it would have had with unlimited memory.
-#[derive(Clone, Copy)]
-pub(super) struct Sizes {
-    pub actual: Size,
-    asked: Size,
 }
 
 impl Engine {
-    /// Gets the best session that there is memory for, for the present tasks and these. Then fails each
-    /// task that the session cannot hold, and returns the arrivals that it can.
+    /// Drops every task and empties the cache. The session is kept if `reuse` allows it for the work that comes next.
+    pub(crate) fn reset(&mut self, reuse: Reuse) -> Result<(), Error> {
+        let held = self.session.take().or(self.spare.take());
+        self.clear();
+        match held {
+            Some((mut session, sizes)) if reuse == Reuse::LargeEnough => {
+                session.wipe()?;
+                self.scheduler = Scheduler::new(self.sizer.capacity(sizes.actual));
+                self.adopt(session, sizes);
+            }
+            held => self.spare = held,
+        }
+        Ok(())
+    }
+
+    /// Says why a prompt of this length does not fit the memory. Returns None if it fits.
+    pub(crate) fn refusal(&self, plan: &Plan, length: usize) -> Option<String> {
+        self.sizer.refusal(&self.sizer.demand_of(length, plan.longest_answer(), plan.sites()))
+    }
+
+    /// Estimates the session for a plan and prompts of these lengths. Returns None if none of them fits.
+    pub(crate) fn estimate(&self, plan: &Plan, lengths: &[usize]) -> Result<Option<SessionEstimate>, Error> {
+        let sizer = &self.sizer;
+        let work = Vec::from_iter(lengths.iter().map(|&it| sizer.demand_of(it, plan.longest_answer(), plan.sites())));
+        let Some(need) = sizer.need(&work, sizer.budget.most) else { return Ok(None) };
+        let size = sizer.fit(need, sizer.budget);
+        // Only a session knows how its layers are split, and one with a small cache will do.
+        let session = sizer.open(Size { cache: sizer.padded(1), ..need.least })?;
+        let is_shallow = plan.sites().all(|site| site.depth != Depth::FULL) && plan.generate.is_none();
+        let fast_paths = FastPaths {
+            early_exit: sizer.options.is_fast() && session.can_exit_early() && is_shallow,
+            packing: sizer.most_sequences(plan.generate.is_some()) > 1,
+            prefix_tree: sizer.capacity(size).share,
+        };
+        Ok(Some(SessionEstimate { fast_paths, session: sizer.resolved(&session, size), planned: sizer.bytes(size) }))
+    }
+
+    /// Gets the best session that the memory allows for the present tasks and the arriving ones. Then fails each
+    /// task that the session cannot hold, and returns the arriving tasks that it can.
     pub(super) fn fit(&mut self, mut arriving: Vec<Task>) -> Result<Vec<Task>, Error> {
-        let present = self.tasks.values().map(|running| (&running.task, running.length));
+        let present = self.tasks.values().map(|state| (&state.task, state.length));
         let (ids, work): (Vec<_>, Vec<_>) = present
             .chain(arriving.iter().map(|task| (task, 0)))
             .map(|(task, length)| (task.id, self.sizer.demand(task, length)))
@@ -64,7 +99,7 @@ impl Engine {
         Ok(arriving)
     }
 
-    /// Returns why a session could not be created, if the engine has made do with a smaller one.
+    /// Moves to a session that suits the work. If only a smaller one could be created, returns the reason.
     fn resize(&mut self, work: &[Demand]) -> Result<Option<String>, Error> {
         let (held, mut budget) = (self.session.as_ref().map(|(_, sizes)| *sizes), self.sizer.budget);
         let Some(need) = self.sizer.need(work, budget.most) else { return Ok(None) };
@@ -77,7 +112,7 @@ impl Engine {
             return Ok(None);
         }
 
-        // The old session goes first, so that the two never take memory together.
+        // The old session is freed first, so that the two never take memory together.
         let mut snapshot = None;
         if let Some((mut old, _)) = self.session.take() {
             apply(&mut old, &self.scheduler.take_edits())?;
@@ -85,51 +120,50 @@ impl Engine {
         }
         let mut shortage = None;
         let mut session = loop {
-            let error = match self.sizer.open(next.actual) {
+            let error = match self.open(next.actual) {
                 Ok(session) => break session,
                 Err(error) if held.is_some_and(|held| held.actual == next.actual) => return Err(error),
                 Err(error) => error,
             };
-            // Something else has the memory. Ask for less, and in the end for what we had.
+            // Another program has the memory. We ask for less, and in the end for the size that we had.
             let refused = self.sizer.bytes(next.actual);
             budget = Budget { cap: refused / 2, most: refused / 8 * 7 };
             let smaller = self.sizer.need(work, budget.most).and_then(|need| self.next_sizes(need, held, budget));
-            let is_worth_it = |it: &Sizes| {
+            let is_worth_it = |it: &FittedSize| {
                 self.sizer.bytes(it.actual) < refused && held.is_none_or(|held| it.actual.cache > held.actual.cache)
             };
             let Some(smaller) = smaller.filter(is_worth_it).or(held) else { return Err(error) };
             (next, shortage) = (smaller, shortage.or(Some((refused, error.to_string()))));
         };
-        let planned = self.sizer.bytes(next.actual);
         if let Some((refused, cause)) = &shortage {
-            let [refused, planned] = [*refused, planned].map(HumanBytes);
+            let [refused, planned] = [*refused, self.sizer.bytes(next.actual)].map(HumanBytes);
             tracing::warn!("{refused} of memory were not free ({cause}), so the session makes do with {planned}");
         }
 
-        let limits = self.sizer.limits(next.actual);
-        match snapshot.filter(|_| self.scheduler.fits(limits)).map(|snapshot| session.restore(&snapshot?)) {
-            Some(Ok(())) => self.scheduler.resize(limits),
+        let capacity = self.sizer.capacity(next.actual);
+        match snapshot.filter(|_| self.scheduler.fits(capacity)).map(|snapshot| session.restore(&snapshot?)) {
+            Some(Ok(())) => self.scheduler.resize(capacity),
             outcome => {
                 if let Some(Err(error)) = outcome {
                     tracing::warn!("the cache could not be moved to a larger session, and is computed again: {error}");
                 }
-                self.scheduler.restart(limits);
+                self.scheduler.restart(capacity);
             }
         }
-        self.adopt(session, next, planned);
+        self.adopt(session, next);
         Ok(shortage.map(|(_, cause)| cause))
     }
 
     /// Returns None if the present session is as good as any that the budget allows.
-    fn next_sizes(&self, Need { least, wanted }: Need, held: Option<Sizes>, budget: Budget) -> Option<Sizes> {
-        let fit = |least, wanted| Sizes { actual: self.sizer.fit(Need { least, wanted }, budget), asked: wanted };
+    fn next_sizes(&self, Need { least, wanted }: Need, held: Option<FittedSize>, budget: Budget) -> Option<FittedSize> {
+        let fit = |least, wanted| FittedSize { actual: self.sizer.fit(Need { least, wanted }, budget), asked: wanted };
         let Some(held) = held else { return Some(fit(least, wanted)) };
         let (suffices, mut asked) = (held.actual.holds(least), held.asked.max(wanted));
         if suffices && asked == held.asked {
             return None;
         }
         if asked.cache > held.asked.cache {
-            // By half at least, so that a cache which keeps growing is copied only a few times.
+            // The cache grows by half at least, so that a cache which keeps growing is copied only a few times.
             asked.cache = asked.cache.max(self.sizer.padded(held.actual.cache * 3 / 2));
         }
         // With fewer slots or cells than are in use, their tokens would have to be computed again.
@@ -142,7 +176,19 @@ impl Engine {
         }
     }
 
-    fn adopt(&mut self, session: Session, sizes: Sizes, planned: u64) {
+    /// Takes the spare session if it has just this size, and otherwise frees it and creates one.
+    fn open(&mut self, size: Size) -> Result<Session, Error> {
+        let is_identical = |spare: Size| {
+            self.sizer.session(spare) == self.sizer.session(size) && spare.computes_logits == size.computes_logits
+        };
+        match self.spare.take().filter(|(_, sizes)| is_identical(sizes.actual)) {
+            Some((mut session, _)) => session.wipe().map(|()| session),
+            None => self.sizer.open(size).inspect(|_| self.stats.sessions_created += 1),
+        }
+    }
+
+    fn adopt(&mut self, session: Session, sizes: FittedSize) {
+        let planned = self.sizer.bytes(sizes.actual);
         self.stats.session = Some(self.sizer.resolved(&session, sizes.actual));
         self.stats.memory = self.stats.memory.max(MemoryUse { planned, allocated: session.allocated_bytes() });
         self.session = Some((session, sizes));

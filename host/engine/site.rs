@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::llama::{Address, Graph, GraphNode, Layout, Op};
 
-/// A place that means the same on every architecture.
+/// A hook point: a place in the model that means the same on every architecture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -61,7 +61,7 @@ impl Depth {
 pub struct Label {
     /// The point, unless a tensor was named.
     pub point: Option<Point>,
-    /// The block.
+    /// The block's number, from 0.
     pub layer: Option<usize>,
     /// llama.cpp's name for the tensor, if it has one.
     pub tensor: Option<String>,
@@ -80,10 +80,10 @@ impl fmt::Display for Label {
     }
 }
 
-/// A tensor of a model that has a row for each token.
+/// A point at one layer, or a named tensor, as found in a model's graph. It has a row for each token.
 #[derive(Debug, Clone)]
 pub struct Site {
-    /// What it is.
+    /// The point or the tensor's name, and the layer.
     pub label: Label,
     pub(super) address: Address,
     pub(super) layout: Layout,
@@ -158,7 +158,7 @@ impl Site {
         Some(split_layer(name).map_or(name.to_owned(), |(before, _, after)| format!("{before}-{{layer}}{after}")))
     }
 
-    /// The values in a row.
+    /// The number of values in a row.
     pub fn width(&self) -> usize {
         self.layout.width
     }

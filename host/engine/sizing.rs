@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 
-use super::scheduler::Limits;
+use super::scheduler::Capacity;
 use super::site::Depth;
 use super::{Bytes, EngineOptions, Site, Task};
 use crate::llama::{Budget, Draft, Error, Memory, Model, Session, SessionOptions};
@@ -10,9 +10,9 @@ use crate::llama::{Budget, Draft, Error, Memory, Model, Session, SessionOptions}
 /// Packing short prompts takes a sequence for each.
 const PACKED_SEQUENCES: usize = 128;
 const GENERATING_SEQUENCES: usize = 16;
-/// The answer that room is made for when there is no limit. The cache grows for a longer one.
+/// The cache is first sized for an answer of at most this many tokens. It grows for a longer one.
 const USUAL_ANSWER: usize = 512;
-/// The cache grows beyond this only for one sequence's sake, and otherwise they take turns.
+/// The cache grows beyond this many cells only if one sequence needs it. Otherwise the sequences take turns.
 const SHARED_CACHE: usize = 16_384;
 /// llama.cpp pads a cache to a multiple of this many cells.
 pub(super) const CACHE_STEP: usize = 256;
@@ -27,9 +27,9 @@ pub(super) struct Demand {
     /// The length that it may reach.
     pub reach: usize,
     pub generates: bool,
-    /// The most rows that it needs in one pass.
-    pub whole: usize,
-    /// Whether llama.cpp computes logits for the rows that are read of it, wanted or not.
+    /// The most rows that it needs in one pass, which are those of its largest image.
+    pub unsplit_rows: usize,
+    /// Whether llama.cpp computes logits for the rows that are captured of it, although nobody reads them.
     pub reads_cost_logits: bool,
 }
 
@@ -42,8 +42,15 @@ pub(super) struct Size {
     /// The rows of a pass that can have logits, if that is more than one for each sequence.
     pub logits: usize,
     /// The most rows that must go through one pass together.
-    pub whole: usize,
+    pub unsplit_rows: usize,
     pub computes_logits: bool,
+}
+
+/// A session's size, and the size that it would have had with unlimited memory.
+#[derive(Clone, Copy)]
+pub(super) struct FittedSize {
+    pub actual: Size,
+    pub asked: Size,
 }
 
 impl Size {
@@ -53,14 +60,14 @@ impl Size {
             sequences: self.sequences.max(other.sequences),
             ubatch: self.ubatch.max(other.ubatch),
             logits: self.logits.max(other.logits),
-            whole: self.whole.max(other.whole),
+            unsplit_rows: self.unsplit_rows.max(other.unsplit_rows),
             computes_logits: self.computes_logits || other.computes_logits,
         }
     }
 
-    /// Whether a session of this size can do at all what one of the size `least` can.
+    /// Whether a session of this size can do, however slowly, all that one of the size `least` can.
     pub fn holds(self, least: Self) -> bool {
-        self.cache >= least.cache && self.whole >= least.whole
+        self.cache >= least.cache && self.unsplit_rows >= least.unsplit_rows
     }
 
     /// The largest size between `least` and this one that takes at most `cap` bytes, or else `least`.
@@ -98,7 +105,7 @@ fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
 pub(super) struct Need {
     /// The smallest session that does all of it, one task at a time.
     pub least: Size,
-    /// The largest that it has use for.
+    /// The largest session that the work has use for.
     pub wanted: Size,
 }
 
@@ -125,7 +132,7 @@ impl Sizer {
             options,
             draft,
         };
-        // Any error that `bytes` would have to swallow.
+        // `bytes` cannot report an error, so we look for one now.
         sizer.session(sizer.least(1, 0, false)).planned_bytes(model, false)?;
         Ok(sizer)
     }
@@ -134,15 +141,20 @@ impl Sizer {
         self.options.context(&self.model)
     }
 
-    /// For a task that has `length` tokens so far.
+    /// The demand of a task that has `length` tokens so far.
     pub fn demand(&self, task: &Task, length: usize) -> Demand {
         let answer = task.generate.as_ref().map(|it| it.most_tokens().unwrap_or(usize::MAX));
-        let demand = self.demand_of(task.tokens.len(), answer, task.readers.iter().flat_map(|reader| reader.iter()));
+        let demand = self.demand_of(task.tokens.len(), answer, task.groups.iter().flat_map(|group| group.iter()));
         let reach = if length > demand.reach { length.next_multiple_of(CACHE_STEP) } else { demand.reach };
-        Demand { length: demand.length.max(length), reach: reach.min(self.context()), whole: task.whole(), ..demand }
+        Demand {
+            length: demand.length.max(length),
+            reach: reach.min(self.context()),
+            unsplit_rows: task.unsplit_rows(),
+            ..demand
+        }
     }
 
-    /// For a prompt of `length` tokens, with an answer of at most so many.
+    /// The demand of a prompt of `length` tokens, with an answer of at most `answer` tokens.
     pub fn demand_of<'a>(
         &self,
         length: usize,
@@ -154,36 +166,36 @@ impl Sizer {
             length,
             reach: (length + answer.unwrap_or(0).min(USUAL_ANSWER)).min(self.context()),
             generates: answer.is_some(),
-            whole: 0,
+            unsplit_rows: 0,
             reads_cost_logits: sites.any(costs_logits),
         }
     }
 
     /// The smallest session for one sequence of so many tokens.
-    fn least(&self, tokens: usize, whole: usize, computes_logits: bool) -> Size {
-        let whole = whole.next_multiple_of(64);
+    fn least(&self, tokens: usize, unsplit_rows: usize, computes_logits: bool) -> Size {
+        let unsplit_rows = unsplit_rows.next_multiple_of(64);
         let drafted = self.draft.as_ref().map_or(0, |draft| draft.tokens + 2);
-        let ubatch = LEAST_UBATCH.max(drafted).max(whole).min(self.ubatch(whole));
-        Size { cache: self.padded(tokens), sequences: 1, ubatch, logits: 0, whole, computes_logits }
+        let ubatch = LEAST_UBATCH.max(drafted).max(unsplit_rows).min(self.ubatch(unsplit_rows));
+        Size { cache: self.padded(tokens), sequences: 1, ubatch, logits: 0, unsplit_rows, computes_logits }
     }
 
     /// The smallest session that holds a task as it is now.
     pub fn least_for(&self, demand: &Demand) -> Size {
-        self.least(demand.length, demand.whole, demand.generates || demand.reads_cost_logits)
+        self.least(demand.length, demand.unsplit_rows, demand.generates || demand.reads_cost_logits)
     }
 
-    fn ubatch(&self, whole: usize) -> usize {
-        self.options.ubatch.unwrap_or(self.options.ubatch().max(whole))
+    fn ubatch(&self, unsplit_rows: usize) -> usize {
+        self.options.ubatch.unwrap_or(self.options.ubatch().max(unsplit_rows))
     }
 
-    /// A cache for so many tokens, as far as `cache` allows.
+    /// The cells of a cache for so many tokens, as far as `session.cache` allows.
     pub fn padded(&self, tokens: usize) -> usize {
         tokens.max(1).next_multiple_of(CACHE_STEP).min(self.options.cache.unwrap_or(usize::MAX))
     }
 
-    /// What the tasks need that can be done in `most` bytes, earlier ones first. Returns None if there is none.
+    /// The need of those tasks that fit in `most` bytes, with earlier tasks preferred. Returns None if none fits.
     pub fn need(&self, work: &[Demand], most: u64) -> Option<Need> {
-        // A long prompt and an image may each fit, and not together.
+        // A long prompt and an image may each fit alone, but not together.
         let mut now = Size::default();
         let fits = |demand: &&Demand| {
             let with_it = now.max(self.least_for(demand));
@@ -210,7 +222,10 @@ impl Sizer {
         // A draft joins only a step all of whose rows could have logits.
         let has_many_logits = self.draft.is_some() || work.iter().any(|demand| demand.reads_cost_logits);
         let logits = if has_many_logits { self.model.default_logit_rows() } else { 0 };
-        Some(Need { least, wanted: Size { cache, sequences, ubatch: self.ubatch(least.whole), logits, ..least } })
+        Some(Need {
+            least,
+            wanted: Size { cache, sequences, ubatch: self.ubatch(least.unsplit_rows), logits, ..least },
+        })
     }
 
     /// The sequences that a session gets at most, however many tasks there are.
@@ -225,7 +240,7 @@ impl Sizer {
         }
     }
 
-    /// For tasks of these lengths, longest first.
+    /// The number of sequences for tasks of these lengths, which are sorted longest first.
     fn sequences(&self, lengths: &[usize], generates: bool) -> usize {
         // Each sequence costs a window of cells, and few long prompts that are only read are in flight at once.
         let typical = lengths[lengths.len() / 2];
@@ -247,7 +262,7 @@ impl Sizer {
         self.session(size).planned_bytes(&self.model, size.computes_logits).unwrap_or(u64::MAX)
     }
 
-    /// Why a task cannot be done within the budget, or None if it can.
+    /// Says why a task does not fit the budget. Returns None if it fits.
     pub fn refusal(&self, demand: &Demand) -> Option<String> {
         let (needed, most) = (self.bytes(self.least_for(demand)), self.budget.most);
         let (limit, first_advice) = match self.options.memory {
@@ -272,7 +287,7 @@ impl Sizer {
             cache: Some(size.cache),
             sliding_cache: true,
             ubatch: Some(size.ubatch),
-            kept: Some(size.whole),
+            kept: Some(size.unsplit_rows),
             logits: Some(size.logits),
             draft: self.draft.clone(),
             sequences: Some(size.sequences),
@@ -291,8 +306,8 @@ impl Sizer {
         self.options.batch.unwrap_or(self.options.ubatch().min(size.ubatch))
     }
 
-    pub fn limits(&self, size: Size) -> Limits {
-        Limits {
+    pub fn capacity(&self, size: Size) -> Capacity {
+        Capacity {
             rows: if self.memory == Memory::Bidirectional { size.cache } else { self.batch(size) },
             slots: size.sequences,
             cells: size.cache,
@@ -303,7 +318,7 @@ impl Sizer {
         }
     }
 
-    /// The settings with nothing left open, as a session of this size has them.
+    /// The settings of a session of this size, with every default filled in.
     pub fn resolved(&self, session: &Session, size: Size) -> EngineOptions {
         let ((threads, threads_batch), arithmetic) = (session.threads(), self.options.arithmetic(&self.model));
         EngineOptions {

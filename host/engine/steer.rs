@@ -1,4 +1,4 @@
-//! Changing the residual stream of chosen tokens.
+//! Steering: interventions on the residual stream of chosen tokens.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Pick, Site};
 
-/// Steered values are held to this, so that their squares stay finite. A NaN in the cache would
+/// Steered values are clamped to this, so that their squares stay finite. A NaN in the cache would
 /// reach other sequences, through attention's masked sums.
 const LARGEST: f32 = 1e15;
 
@@ -28,14 +28,14 @@ pub enum SteerMode {
 pub struct Steering {
     pub(super) name: String,
     pub(super) picks: Vec<Pick>,
-    pub(super) nudges: Arc<[Nudge]>,
-    /// Equal for steerings that do the same to a row.
-    mark: u64,
+    pub(super) interventions: Arc<[Intervention]>,
+    /// The hash is equal for steerings that do the same to a row.
+    hash: u64,
 }
 
 /// What steering does at one site.
 #[derive(Debug)]
-pub(super) struct Nudge {
+pub(super) struct Intervention {
     pub site: Site,
     mode: SteerMode,
     scale: f32,
@@ -45,16 +45,16 @@ pub(super) struct Nudge {
 /// The tokens of one task that a steering changes.
 #[derive(Debug, Clone)]
 pub(super) struct Steered {
-    pub nudges: Arc<[Nudge]>,
-    mark: u64,
-    /// In order.
+    pub interventions: Arc<[Intervention]>,
+    hash: u64,
+    /// The positions in the prompt, in order.
     positions: Vec<usize>,
     generated: bool,
 }
 
 impl Steering {
     /// Changes each site by its vector, at the union of the tokens that are picked and those of any
-    /// selectors among the job's parts. The error says what is wrong with a vector or the scale.
+    /// selectors among the job's hooks. The error says what is wrong with a vector or the scale.
     pub fn new(
         name: &str,
         mode: SteerMode,
@@ -63,7 +63,7 @@ impl Steering {
         picks: Vec<Pick>,
     ) -> Result<Self, String> {
         let mut hasher = Sha256::new_with_prefix([mode as u8]).chain_update(scale.to_le_bytes());
-        let mut nudges = Vec::new();
+        let mut interventions = Vec::new();
         for (site, mut vector) in vectors {
             let norm = vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
             if vector.len() != site.width() {
@@ -84,24 +84,28 @@ impl Steering {
             hasher.update(site.depth.0.to_le_bytes());
             hasher.update(site.label.to_string());
             hasher.update(bytemuck::cast_slice(&vector));
-            nudges.extend((scale != 0.0).then_some(Nudge { site, mode, scale, vector }));
+            interventions.extend((scale != 0.0).then_some(Intervention { site, mode, scale, vector }));
         }
-        let mark = bytemuck::pod_read_unaligned(&hasher.finalize()[..8]);
-        Ok(Self { name: name.to_owned(), picks, nudges: nudges.into(), mark })
+        let hash = bytemuck::pod_read_unaligned(&hasher.finalize()[..8]);
+        Ok(Self { name: name.to_owned(), picks, interventions: interventions.into(), hash })
     }
 
     /// Whether it can make a difference to a site.
     pub(crate) fn reaches(&self, site: &Site) -> bool {
-        self.nudges.is_empty() || self.nudges.iter().any(|nudge| nudge.site.depth <= site.depth)
+        self.interventions.is_empty()
+            || self.interventions.iter().any(|intervention| intervention.site.depth <= site.depth)
     }
 
-    /// Its name, and what it does in a few words.
+    /// Returns its name, and what it does in a few words.
     pub(crate) fn describe(&self) -> (&str, String) {
-        let Some(Nudge { mode, scale, .. }) = self.nudges.first() else {
+        let Some(Intervention { mode, scale, .. }) = self.interventions.first() else {
             return (&self.name, "does nothing at scale 0".into());
         };
-        let layers = Vec::from_iter(self.nudges.iter().filter_map(|nudge| nudge.site.label.layer));
-        let norms = self.nudges.iter().map(|nudge| nudge.vector.iter().map(|value| value * value).sum::<f32>().sqrt());
+        let layers = Vec::from_iter(self.interventions.iter().filter_map(|intervention| intervention.site.label.layer));
+        let norms = self
+            .interventions
+            .iter()
+            .map(|intervention| intervention.vector.iter().map(|value| value * value).sum::<f32>().sqrt());
         let what = match mode {
             SteerMode::Add => format!("adds {scale} times a vector of norm up to {:.3}", norms.fold(0.0, f32::max)),
             SteerMode::Ablate => format!("removes {scale} times the projection on a vector"),
@@ -109,18 +113,18 @@ impl Steering {
         (&self.name, format!("{what} at the layers {layers:?}"))
     }
 
-    /// What it does to a task, unless that is nothing. `positions` are in order.
+    /// Applies it to a task's `positions`, which are in order. Returns None if its scale is 0.
     pub(super) fn at(&self, positions: Vec<usize>, generated: bool) -> Option<Steered> {
-        (!self.nudges.is_empty()).then(|| Steered {
-            nudges: self.nudges.clone(),
-            mark: self.mark,
+        (!self.interventions.is_empty()).then(|| Steered {
+            interventions: self.interventions.clone(),
+            hash: self.hash,
             positions,
             generated,
         })
     }
 }
 
-impl Nudge {
+impl Intervention {
     pub fn apply(&self, row: &mut [f32]) {
         let dot = |row: &[f32]| row.iter().zip(&self.vector).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
         let factor = f64::from(self.scale) * if self.mode == SteerMode::Add { 1.0 } else { -dot(row) };
@@ -131,9 +135,9 @@ impl Nudge {
 }
 
 impl Steered {
-    /// Its positions in the prompt, if it is what that steering does.
+    /// Returns its positions in the prompt, or None if it comes from another steering.
     pub fn by(&self, steering: &Steering) -> Option<&[usize]> {
-        Arc::ptr_eq(&self.nudges, &steering.nudges).then_some(&self.positions)
+        Arc::ptr_eq(&self.interventions, &steering.interventions).then_some(&self.positions)
     }
 
     /// Whether it changes a position of a sequence whose prompt has `prompt` tokens.
@@ -141,13 +145,13 @@ impl Steered {
         if position < prompt { self.positions.binary_search(&position).is_ok() } else { self.generated }
     }
 
-    /// The mark of a row that had `mark` before this changed it.
-    pub fn after(&self, mark: u64) -> u64 {
-        mix(mark, self.mark)
+    /// Returns the hash of a row that had `hash` before this steering changed it.
+    pub fn after(&self, hash: u64) -> u64 {
+        mix(hash, self.hash)
     }
 }
 
 /// Folds a hash into another, so that their order counts.
-pub(super) fn mix(mark: u64, next: u64) -> u64 {
-    (mark.rotate_left(23) ^ next).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+pub(super) fn mix(hash: u64, next: u64) -> u64 {
+    (hash.rotate_left(23) ^ next).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }

@@ -6,7 +6,7 @@ use super::generate::partial_match;
 use super::{Fault, Finish, Generated, Generation, Markers, StopCondition, Verdict};
 use crate::prompt::Prompt;
 
-/// Those that a generation's settings ask for.
+/// Returns the stop conditions that a generation's settings ask for.
 pub(super) fn built_in(settings: &Generation) -> Vec<Box<dyn StopCondition>> {
     let strings = Some(settings.stop.clone()).filter(|strings| !strings.is_empty());
     let strings = strings.map(|strings| Box::new(StopStrings(strings)) as Box<dyn StopCondition>);

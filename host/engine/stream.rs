@@ -10,13 +10,13 @@ use crate::prompt::Record;
 pub struct Stream<'a> {
     engine: &'a mut Engine,
     job: Job,
-    /// Until it is over.
+    /// `None` once the generation has ended.
     task: Option<TaskId>,
     steps: VecDeque<Step>,
 }
 
 impl Engine {
-    /// Generates for one row, on an engine that has nothing else to do. The last step has a
+    /// Generates for one record, on an engine that has nothing else to do. The last step has a
     /// `finish`. The cache keeps the sequence, so a next prompt that extends it starts from there.
     ///
     /// ```no_run

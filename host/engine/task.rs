@@ -4,16 +4,16 @@
 use std::sync::Arc;
 
 use super::generate::{Sampled, Split};
-use super::router::Reader;
 use super::steer::{Steered, mix};
+use super::step_tap::SiteGroup;
 use super::{Finish, Generation, Latency, Logprob};
 use crate::llama::{MediaRow, Token};
 use crate::prompt::Placed;
 
-/// Names a prompt within an engine.
+/// Identifies a prompt within an engine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TaskId {
-    /// The job, by a number unique within the process.
+    /// The job's number, which is unique within the process.
     pub job: u64,
     /// The prompt's number in the job's input.
     pub prompt: u64,
@@ -25,10 +25,10 @@ pub struct Task {
     pub(super) id: TaskId,
     pub(super) tokens: Vec<Token>,
     pub(super) media: Vec<Placed>,
-    pub(super) readers: Arc<[Reader]>,
-    /// Positions, in order, each with an index in `readers`.
+    pub(super) groups: Arc<[SiteGroup]>,
+    /// The positions to capture, in order, each with an index into `groups`.
     pub(super) reads: Vec<(usize, usize)>,
-    /// The readers that want each generated token.
+    /// The indices of the groups that capture every generated token.
     pub(super) generated_reads: Vec<usize>,
     pub(super) steered: Vec<Steered>,
     pub(super) generate: Option<Arc<Generation>>,
@@ -40,8 +40,8 @@ impl Task {
         self.media.iter().map(|placed| placed.encoded.count()).sum()
     }
 
-    /// The most rows that it needs in one pass.
-    pub(super) fn whole(&self) -> usize {
+    /// The most rows that must go through one pass together: those of an image, whose rows all attend to each other.
+    pub(super) fn unsplit_rows(&self) -> usize {
         self.media.iter().filter(|it| !it.encoded.is_causal()).map(|it| it.encoded.count()).max().unwrap_or(0)
     }
 
@@ -50,26 +50,26 @@ impl Task {
         self.steered.iter().filter(move |steered| steered.covers(position, self.tokens.len()))
     }
 
-    /// For each position of the prompt, and then for all later ones, a hash of what shapes the row besides its token.
-    pub(super) fn marks(&self) -> Vec<u64> {
+    /// A hash of the steering and media at each position of the prompt, and one more for all generated positions.
+    /// Two prompts share a row only if these agree as well as the tokens.
+    pub(super) fn hashes(&self) -> Vec<u64> {
         if self.steered.is_empty() && self.media.is_empty() {
             return Vec::new();
         }
-        let mark = |position| self.steering(position).fold(0, |mark, steered| steered.after(mark));
-        let mut marks = Vec::from_iter((0..=self.tokens.len()).map(mark));
+        let hash = |position| self.steering(position).fold(0, |hash, steered| steered.after(hash));
+        let mut hashes = Vec::from_iter((0..=self.tokens.len()).map(hash));
         // Media is shared whole or not at all.
         for placed in &self.media {
-            let whole = marks[placed.positions()].iter().fold(placed.hash, |whole, &mark| mix(whole, mark));
-            marks[placed.positions()].fill(whole);
+            let whole = hashes[placed.positions()].iter().fold(placed.hash, |whole, &hash| mix(whole, hash));
+            hashes[placed.positions()].fill(whole);
         }
-        marks
+        hashes
     }
 
     pub(super) fn media_row(&self, position: usize) -> Option<MediaRow> {
         self.media.iter().find_map(|placed| placed.encoded.row(position.checked_sub(placed.start)?))
     }
 
-    /// The number of tokens in its prompt.
     pub(crate) fn prompt_tokens(&self) -> usize {
         self.tokens.len()
     }
@@ -78,7 +78,7 @@ impl Task {
 /// Something that a step did for a task. Give it to the task's job.
 #[derive(Debug)]
 pub struct Event {
-    /// The task.
+    /// The task that it is about.
     pub task: TaskId,
     pub(super) kind: EventKind,
 }
@@ -96,13 +96,13 @@ impl Event {
 
 #[derive(Debug)]
 pub(super) enum EventKind {
-    /// A reader's rows at a position of the prompt, in order of position.
-    Read { reader: usize, position: usize, values: Arc<[f32]> },
-    /// A generated token, with each reader's rows for it.
+    /// A group's rows at a position of the prompt. These events come in order of position.
+    Read { group: usize, position: usize, values: Arc<[f32]> },
+    /// A generated token, with each group's rows for it.
     Token { sampled: Sampled, reads: Vec<(usize, Arc<[f32]>)> },
     /// Tokens were fed to close a thought block.
     Injected { position: usize, tokens: Vec<Token> },
-    /// So many guesses are being checked. With an engine that drafts, it comes at least once.
+    /// The number of drafted tokens that a step checked. An engine that drafts sends it at least once.
     Drafted(usize),
     /// How long generation has taken so far.
     Latency(Latency),
@@ -111,6 +111,6 @@ pub(super) enum EventKind {
     Ended { finish: Finish, rest: Split, logprob: Option<Logprob> },
     /// The last event of a task that does not generate.
     Done,
-    /// The last event of a task whose sampling failed.
+    /// The last event of a task whose sampling failed, or that does not fit the memory.
     Failed(String),
 }

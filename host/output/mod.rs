@@ -10,7 +10,7 @@ mod joined;
 mod manifest;
 pub mod npy;
 mod provenance;
-pub(crate) mod reader;
+mod reader;
 mod shard;
 mod sweep;
 mod writer;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::file::holds_run;
-use crate::engine::WINDOW_PROMPTS;
+use crate::engine::CHUNK_PROMPTS;
 
 /// Shards of at least this many chunks end on a chunk boundary, which changes their size by a quarter at most.
 const ALIGNED_FROM: u64 = 4;
@@ -75,7 +75,7 @@ impl Shard {
 
     /// The shard's range of `total` prompts. It is contiguous, since common prefixes are usually among neighbours.
     pub(crate) fn prompts(self, total: u64) -> Range<u64> {
-        let chunk = WINDOW_PROMPTS as u64;
+        let chunk = CHUNK_PROMPTS as u64;
         let border = |index: u32| match (u128::from(total) * u128::from(index) / u128::from(self.count)) as u64 {
             even if index == self.count || total / u64::from(self.count) < ALIGNED_FROM * chunk => even,
             even => (even + chunk / 2) / chunk * chunk,

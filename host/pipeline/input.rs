@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::cursor::Cursor;
 use super::load::Pipeline;
 use super::problem::{Problem, Problems};
-use super::records::{Input, PromptFile, STANDARD_INPUT, Survey};
+use super::records::{Input, PromptFile, STANDARD_INPUT};
 use super::sources::{self, Folder};
 use super::spec::{SelectorSpec, Shape};
 use crate::prompt::{Columns, DEFAULT_COLUMNS, Record, Template, column, missing_column};
@@ -54,17 +54,6 @@ impl Pipeline {
         let items = spec.items.iter().flat_map(|items| items.iter()).enumerate().map(item).collect();
         let (limit, variants) = (spec.limit.unwrap_or(usize::MAX), self.variants().clone());
         Ok(Input { items, files, limit, variants, place: at.key("file").problem("").place })
-    }
-
-    /// Opens the input and reads it through. Fails if it has no records.
-    pub(crate) fn survey(&self) -> Result<(Input, Survey), Problem> {
-        let input = self.input()?;
-        match input.survey()? {
-            survey if survey.sample.is_empty() => {
-                Err(self.problem(&["prompts"], "there are no prompts; give `items`, or a `file` that has rows"))
-            }
-            survey => Ok((input, survey)),
-        }
     }
 
     /// The columns that a prompt file should have, by which its header is found.

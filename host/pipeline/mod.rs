@@ -4,7 +4,7 @@
 //! Making one checks all that needs no model. Layers, points and tensors are checked when it is run.
 //!
 //! ```
-//! # use tapline::internal::Pipeline;
+//! # use tapline::Pipeline;
 //! let pipeline = Pipeline::from_value(serde_json::json!({
 //!     "model": {"source": "hf:openai-community/gpt2"},
 //!     "prompts": {"items": ["The capital of France is"]},

@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use bindings::Scene;
 pub use bindings::host::{CaptureInfo as CaptureView, ModelInfo as ModelView};
 pub use builtin::{BUILTINS, Builtin};
-pub use declaration::{Declaration, PluginLimits, PluginLimits as Limits, Source};
+pub use declaration::{Declaration, PluginLimits, Source};
 pub use error::{Cause, Error};
 use indexmap::IndexMap;
 pub use role::Role;

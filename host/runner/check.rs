@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
-use super::{Error, Forecast, LoadedModel, Plugins, Run};
-use crate::engine::{Engine, SessionEstimate, WINDOW_PROMPTS};
+use super::plugins::Plugins;
+use super::run::{NO_WINDOW, SurveyedInput, stored_captures};
+use super::{Error, Forecast, LoadedModel};
+use crate::engine::{CHUNK_PROMPTS, Engine, SessionEstimate};
 use crate::models::OnProgress;
 use crate::output::{self, RunFolder};
 use crate::pipeline::{Pipeline, Problem, Resolved, Review};
@@ -75,18 +77,18 @@ fn examine(review: &mut Review, progress: &OnProgress, warnings: &mut Vec<Proble
         _ => {}
     }
 
-    let (input, survey) = match pipeline.survey() {
+    let input = match SurveyedInput::read(pipeline) {
         // What is left of `prompts` may name no records, or no columns by which to find a header.
         Err(_) if !has_prompts => return None,
         surveyed => problems.keep(surveyed)?,
     };
-    let missing = pipeline.missing_columns(&survey.sample[0].columns);
+    let missing = pipeline.missing_columns(&input.survey.sample[0].columns);
     let can_prompt = has_prompts && (missing.is_empty() || pipeline.skips_errors());
     missing.into_iter().for_each(|problem| fail_prompt(review, warnings, problem));
     let ((loaded, resolved), plugins) = model.zip(plugins).filter(|_| can_prompt)?;
-    let interrupt = Default::default();
-    let run = Run { pipeline, plugins, input, survey, dir: None, resumes: false, verify: 0, shard: None, interrupt };
-    problems.keep(dry_run(review, &run, loaded, resolved, warnings).map_err(|it| place(pipeline, &["prompts"], it)))
+    problems.keep(
+        dry_run(review, &input, &plugins, loaded, resolved, warnings).map_err(|it| place(pipeline, &["prompts"], it)),
+    )
 }
 
 fn load_model(review: &mut Review, progress: &OnProgress) -> Option<(LoadedModel, Resolved)> {
@@ -138,22 +140,23 @@ fn fail_prompt(review: &Review, warnings: &mut Vec<Problem>, problem: Problem) {
 /// Makes prompts of a sample of the records, runs the selectors on them, and sizes the output and the session.
 fn dry_run(
     review: &Review,
-    run: &Run,
+    SurveyedInput { input, survey }: &SurveyedInput,
+    plugins: &Plugins,
     loaded: LoadedModel,
     resolved: Resolved,
     warnings: &mut Vec<Problem>,
 ) -> Result<Estimate, Error> {
     let pipeline = &review.pipeline;
     let forecast = |records: &[Record]| {
-        let hooks = run.plugins.open(pipeline, &resolved, &loaded.info, None)?.parts;
-        Forecast::new(&resolved, &loaded.model, &run.survey, records, hooks)
+        let hooks = plugins.open(pipeline, &resolved, &loaded.info, None)?.hooks;
+        Forecast::new(&resolved, &loaded.model, survey, records, hooks)
     };
     let has_media = resolved.plan.prompts.media.projector.is_some();
-    let first = run.input.records().take(if has_media { MEDIA_RECORDS } else { 3 }).collect::<Result<Vec<_>, _>>()?;
+    let first = input.records().take(if has_media { MEDIA_RECORDS } else { 3 }).collect::<Result<Vec<_>, _>>()?;
     let mut first = forecast(&first)?;
-    let forecast = if has_media { first.clone() } else { forecast(&run.survey.sample)? };
+    let forecast = if has_media { first.clone() } else { forecast(&survey.sample)? };
     if forecast.is_exact && forecast.prompts == 0 {
-        review.problems.add(pipeline.problem(&["prompts", "window"], super::NO_WINDOW));
+        review.problems.add(pipeline.problem(&["prompts", "window"], NO_WINDOW));
     }
     if first.sample.is_empty() {
         first = forecast.clone();
@@ -168,7 +171,7 @@ fn dry_run(
         warnings.extend(pipeline.warnings(&resolved, &loaded.model, prompt, forecast.prompts));
     }
     warnings.extend(pipeline.mismatches(&resolved, &loaded.info));
-    let stored = super::checkpointer::stored(pipeline, &run.manifest(&resolved, &loaded, None));
+    let stored = stored_captures(pipeline, &resolved.captures);
     if let Err(error) = forecast.check_room(&pipeline.output_dir().unwrap_or("runs".into()), stored.values()) {
         warnings.push(pipeline.problem(&["capture"], error));
     }
@@ -178,9 +181,9 @@ fn dry_run(
         let problem = pipeline.problem(&["session", "memory"], format!("a prompt does not fit: {refusal}"));
         fail_prompt(review, warnings, problem);
     }
-    // The sample stands for one window of the run, which is what a session is sized for.
+    // The sample stands for one chunk of the run, which is what a session is sized for.
     lengths.extend(lengths.is_empty().then_some(1));
-    let window = Vec::from_iter(lengths.into_iter().cycle().take((forecast.prompts as usize).clamp(1, WINDOW_PROMPTS)));
-    let session = engine.estimate(&resolved.plan, &window)?;
+    let chunk = Vec::from_iter(lengths.into_iter().cycle().take((forecast.prompts as usize).clamp(1, CHUNK_PROMPTS)));
+    let session = engine.estimate(&resolved.plan, &chunk)?;
     Ok(Estimate { loaded, resolved, forecast, first, sweep_runs: pipeline.sweep_values().len(), session })
 }

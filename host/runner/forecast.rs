@@ -30,13 +30,13 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    /// `rows` are some of the survey's. `parts` has any selectors beyond the plan's own.
+    /// `rows` are some of the survey's. `hooks` has any selectors beyond the plan's own.
     pub(super) fn new(
         resolved: &Resolved,
         model: &Model,
         survey: &Survey,
         rows: &[Record],
-        parts: Hooks,
+        hooks: Hooks,
     ) -> Result<Self, Error> {
         let (plan, context) =
             (Plan { on_error: OnError::Fail, ..Plan::clone(&resolved.plan) }, resolved.session.context(model));
@@ -50,7 +50,7 @@ impl Forecast {
         let is_scant = plan.prompts.window.is_some_and(|window| window.pack) && cut(rows.len()).take(16).count() < 16;
         let read = if is_scant && rows.len() > 8 { (64 * rows.len()).min(survey.rows as usize) } else { rows.len() };
         let mut records = cut(read);
-        let mut job = Job::new(Arc::new(plan), model, context, parts);
+        let mut job = Job::new(Arc::new(plan), model, context, hooks);
         for record in records.by_ref().take(MOST) {
             count += 1;
             let task = match record.and_then(|record| Ok(job.add(&record)?)) {

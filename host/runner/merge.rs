@@ -1,4 +1,4 @@
-//! Streams a run's shards into one folder, and through its sinks.
+//! Joins a run's shards into one folder, and shows their prompts to the run's sinks on the way.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,7 +28,7 @@ fn merge_run(joined: &Joined, overrides: &[String], out: &Path) -> Result<PathBu
         let mut sinks = plugins::recorded_sinks(&mut manifest, overrides, folder.path())?;
         let mut captures = manifest.captures.clone();
         captures.values_mut().for_each(|info| info.shape[0] = 0);
-        // Last, so that it stores what the plugins attach.
+        // The writer is last, so that it stores what the plugins attach.
         sinks.push(Box::new(Writer::open(folder.path(), captures.values(), &[])?));
 
         joined.each(None, |mut outcome, frames| {

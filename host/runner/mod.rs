@@ -1,262 +1,149 @@
-//! Wires a pipeline to its model, the engine, its plugins and a run folder, live or replayed.
+//! Running pipelines. The command, the host and your own program all do it through a [`Runner`].
 
+mod cancel;
 mod check;
-mod checkpointer;
 mod error;
-mod fill;
+mod event;
 mod forecast;
+mod job;
 mod merge;
 mod model_cache;
 mod plugins;
+mod pool;
+mod prepared;
 mod replay;
-mod shard;
+mod run;
+mod stream;
 mod sweep;
 mod synthetic;
 mod verify;
 mod watch;
+mod worker;
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-pub use check::{Estimate, check};
+pub use cancel::CancelToken;
+pub(crate) use check::{Estimate, check};
 pub use error::Error;
-pub use forecast::Forecast;
-pub use merge::merge;
-pub use model_cache::{LoadedModel, ModelCache};
-pub(crate) use plugins::Plugins;
-pub use replay::Recording;
-pub use sweep::Sweep;
-pub use watch::Watcher;
+pub use event::{Event, Report};
+pub(crate) use forecast::Forecast;
+pub(crate) use job::ActiveJob;
+pub(crate) use merge::merge;
+pub(crate) use model_cache::{LoadedModel, ModelCache};
+pub(crate) use pool::WorkerPools;
+pub(crate) use prepared::Prepared;
+pub(crate) use replay::Recording;
+pub use run::RunOptions;
+pub(crate) use stream::job_id;
+pub use stream::{StreamOptions, Summary};
+pub use sweep::SweepReport;
+pub(crate) use watch::Watcher;
+pub(crate) use worker::{Scheduling, WorkerMetrics, large_stack_thread};
 
-use self::checkpointer::Checkpointer;
-use crate::engine::{Hooks, Step};
-use crate::output::{self, Checkpoint, Inputs, Manifest, RunFolder, Shard, ShardInfo, SweepSummary, Timings, Versions};
-use crate::pipeline::{Input, Pipeline, Resolved, Survey};
+use self::plugins::Plugins;
+use self::pool::WorkerPool;
+use crate::engine::EngineOptions;
+use crate::llama::{Draft, Model};
+use crate::models::OnProgress;
+use crate::pipeline::{ModelChoice, Pipeline};
 
-const NO_WINDOW: &str = "no row fills a window; lower `size`, or set `pack: true`";
-
-/// A finished run.
-#[derive(Debug)]
-pub struct Report {
-    /// Its folder.
-    pub dir: PathBuf,
-    /// Its manifest.
-    pub manifest: Manifest,
-    /// It was to be resumed, and there was nothing left to do.
-    pub was_whole: bool,
+/// Runs pipelines, one job after another, and stays warm between them.
+///
+/// The first job loads its pipeline's model and creates a session (a llama.cpp context). The runner keeps both until
+/// it is dropped, or until a job names another model or other `session` settings, or needs another size of session.
+/// Decoding has a thread of its own. Templates, plugins, sinks and your callback run on the thread that calls the
+/// runner.
+///
+/// | You want | Call |
+/// |---|---|
+/// | A run folder, as `tapline run` writes it | [`run`](Self::run), or [`sweep`](Self::sweep) |
+/// | Each token and prompt as it is finished, with no files | [`stream`](Self::stream) |
+/// | All the results in memory | [`collect`](Self::collect) |
+///
+/// ```no_run
+/// use tapline::{Pipeline, Runner};
+///
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let pipeline = Pipeline::from_file("pipelines/quickstart.yaml")?;
+/// for (outcome, frames) in Runner::new().collect(&pipeline)? {
+///     println!("prompt {} has {} frames", outcome.prompt, frames.len());
+/// }
+/// # Ok(()) }
+/// ```
+pub struct Runner {
+    /// The decoding threads for the latest job's model and session settings.
+    workers: Option<Arc<WorkerPool>>,
+    model: Option<(ModelChoice, LoadedModel)>,
+    models: Arc<ModelCache>,
+    pools: Arc<WorkerPools>,
+    on_download: OnProgress,
 }
 
-/// How far a run has come.
-#[derive(Debug, Clone, Copy)]
-pub struct Progress<'a> {
-    /// The prompts that are over.
-    pub done: u64,
-    /// All its prompts. For windows, an estimate.
-    pub total: u64,
-    /// What the latest step generated.
-    pub steps: &'a [Step],
+impl Default for Runner {
+    fn default() -> Self {
+        Self::sharing(Arc::default(), Arc::default())
+    }
 }
 
-/// A run whose rows have been read through and whose plugins are compiled. Nothing is written yet.
-pub struct Run<'a> {
-    pipeline: &'a Pipeline,
-    plugins: Plugins,
-    input: Input,
-    survey: Survey,
-    dir: Option<PathBuf>,
-    resumes: bool,
-    verify: u64,
-    shard: Option<Shard>,
-    interrupt: Arc<AtomicBool>,
-}
-
-impl<'a> Run<'a> {
-    /// Checks all that needs no model, and that the folder's name is free. `out` overrides `output.dir`.
-    pub fn new(pipeline: &'a Pipeline, out: Option<&Path>) -> Result<Self, Error> {
-        let dir = out.map(Path::to_owned).or_else(|| pipeline.output_dir());
-        dir.as_deref().map_or(Ok(()), RunFolder::check)?;
-        Self::prepare(pipeline, dir)
+impl Runner {
+    /// Creates a runner that has no model yet.
+    pub fn new() -> Self {
+        Self::default()
     }
 
-    /// Like [`new`](Self::new), for a run that carries on where the one in its folder stopped, if there is one.
-    pub fn resume(pipeline: &'a Pipeline, out: Option<&Path>) -> Result<Self, Error> {
-        let dir = out.map(Path::to_owned).or_else(|| pipeline.output_dir()).ok_or(Error::NoFolder)?;
-        Ok(Self { resumes: true, ..Self::prepare(pipeline, Some(dir))? })
+    /// Reports the progress of downloading and importing models to `callback`.
+    pub fn on_download(self, callback: OnProgress) -> Self {
+        Self { on_download: callback, ..self }
     }
 
-    fn prepare(pipeline: &'a Pipeline, dir: Option<PathBuf>) -> Result<Self, Error> {
-        let input = pipeline.input()?;
-        let survey = input.survey()?;
-        if survey.rows == 0 {
-            return Err(pipeline
-                .problem(&["prompts"], "there are no prompts; give `items`, or a `file` that has rows")
-                .into());
+    /// Loads a pipeline's model now, and checks the pipeline against it. A job does the same when it starts.
+    pub fn load(&mut self, pipeline: &Pipeline) -> Result<Model, Error> {
+        Ok(self.prepare(pipeline)?.loaded.model)
+    }
+
+    /// Creates a runner that shares weights and decoding threads with all others that are given the same two.
+    pub(crate) fn sharing(models: Arc<ModelCache>, pools: Arc<WorkerPools>) -> Self {
+        Self { workers: None, model: None, models, pools, on_download: Arc::new(|_| {}) }
+    }
+
+    /// Does all that a job needs before its first prompt. A model whose file has been replaced is loaded again.
+    pub(crate) fn prepare(&mut self, pipeline: &Pipeline) -> Result<Prepared, Error> {
+        let plugins = Plugins::load(pipeline)?;
+        let loaded = self.load_model(pipeline.model())?;
+        let mut prepared = self.prepare_with(pipeline, plugins, loaded)?;
+        if pipeline.draws_seed() {
+            prepared.resolved.reseed(prepared.draw_seed()?);
         }
-        Ok(Self {
-            pipeline,
-            plugins: Plugins::load(pipeline)?,
-            input,
-            survey,
-            dir,
-            resumes: false,
-            verify: 0,
-            shard: None,
-            interrupt: Arc::default(),
-        })
+        Ok(prepared)
     }
 
-    /// Afterwards, runs so many of the prompts again on the plain path; see [`Manifest::verified`].
-    pub fn verify(self, prompts: u64) -> Self {
-        Self { verify: prompts, ..self }
+    fn prepare_with(&mut self, pipeline: &Pipeline, plugins: Plugins, loaded: LoadedModel) -> Result<Prepared, Error> {
+        let prepared = Prepared::new(pipeline, plugins, loaded)?;
+        self.use_engine(&prepared.loaded.model, &prepared.resolved.session, &prepared.resolved.draft)?;
+        Ok(prepared)
     }
 
-    /// Runs only this share of the prompts, and no sinks, for [`merge`] to join. Its folder should be
-    /// [`Shard::folder_in`].
-    pub fn shard(self, shard: Option<Shard>) -> Self {
-        Self { shard, ..self }
-    }
-
-    /// Ends the run after the step in which `flag` is set.
-    pub fn interrupted_by(self, flag: Arc<AtomicBool>) -> Self {
-        Self { interrupt: flag, ..self }
-    }
-
-    /// Runs every prompt, and calls `watch` after each step.
-    ///
-    /// If the run fails, the prompts that were written stay in `DIR.partial`, with a manifest.
-    pub fn execute(self, loaded: &LoadedModel, watch: impl FnMut(Progress)) -> Result<Report, Error> {
-        if self.pipeline.is_sweep() {
-            return Err(self.pipeline.problem(&["sweep"], "a sweep is run by `run::Sweep`").into());
-        }
-        let mut resolved = self.pipeline.resolve(&loaded.model, &loaded.companions)?;
-        self.pipeline.mismatches(&resolved, &loaded.info).iter().for_each(|it| tracing::warn!("{}", it.message));
-        if self.verify > 0 {
-            verify::check_sites(self.pipeline, &resolved, &loaded.model)?;
-        }
-        // Encoding media only to count its rows would take too long.
-        let rows = if resolved.plan.prompts.media.projector.is_some() { &[] } else { &self.survey.sample[..] };
-        let mut forecast = Forecast::new(&resolved, &loaded.model, &self.survey, rows, Hooks::default())?;
-        let shard = self.shard.map(|shard| self.divide(shard, &mut resolved, loaded)).transpose()?;
-        shard.iter().for_each(|info| forecast.narrow(info.prompts.end - info.prompts.start));
-        let folder = match claim(self.pipeline, self.dir.as_deref(), self.resumes)? {
-            Ok(folder) => folder,
-            Err(dir) => {
-                let manifest = Manifest::read(&dir)?;
-                self.adopt(&dir, &manifest, &mut resolved, loaded)?;
-                return Ok(Report { dir, manifest, was_whole: true });
-            }
+    fn load_model(&mut self, choice: &ModelChoice) -> Result<LoadedModel, Error> {
+        let has_other_weights = |(old, _): &(ModelChoice, _)| {
+            (&old.source, old.weights, &old.options, &old.lora)
+                != (&choice.source, choice.weights, &choice.options, &choice.lora)
         };
-        if SweepSummary::read(folder.path())?.is_some() {
-            return Err(Error::Changed { dir: folder.path().to_owned(), what: vec!["`sweep`".into()] });
+        // The old weights are freed first, so that the two models never take memory together.
+        if self.model.as_ref().is_some_and(has_other_weights) {
+            (self.workers, self.model) = (None, None);
         }
-        let earlier = folder.checkpoint()?;
-        earlier.iter().try_for_each(|earlier| self.adopt(folder.path(), &earlier.manifest, &mut resolved, loaded))?;
-        let mut is_worth_keeping = earlier.is_some();
-        let fresh = || Checkpoint {
-            manifest: self.manifest(&resolved, loaded, shard),
-            lengths: Vec::new(),
-            journal: 0,
-            window_end: None,
-        };
-        let mut start = earlier.unwrap_or_else(fresh);
-        start.manifest.pipeline = resolved.record.clone();
-
-        let mut finished = start.manifest.counts.prompts - start.manifest.counts.failed;
-        let mut resumed = finished;
-        let room = forecast.check_room(folder.target(), checkpointer::stored(self.pipeline, &start.manifest).values());
-        let ran = room.and_then(|()| {
-            let mut checkpointer = Checkpointer::new(&folder, self.pipeline, start)?;
-            let ran = self.fill(&folder, &mut checkpointer, &resolved, loaded, forecast.prompts, watch);
-            (is_worth_keeping, finished) = (is_worth_keeping || checkpointer.has_progress, checkpointer.kept);
-            resumed = checkpointer.kept + checkpointer.journalled;
-            let (manifest, failure) = ran?;
-            let written = folder.write_manifest(&manifest).map_err(Error::from);
-            if written.is_ok() {
-                finished = manifest.counts.prompts - manifest.counts.failed;
-            }
-            failure.map_or(written, Err).map(|()| manifest)
-        });
-
-        let kept = folder.path().to_owned();
-        let cause = match ran {
-            Err(cause) if finished == 0 && !is_worth_keeping => {
-                folder.discard();
-                return Err(cause);
-            }
-            Err(cause) => cause,
-            Ok(manifest) => match folder.finish() {
-                Ok(dir) => return Ok(Report { dir, manifest, was_whole: false }),
-                Err(cause) => cause.into(),
-            },
-        };
-        Err(Error::Partial {
-            cause: Box::new(cause),
-            prompts: finished,
-            kept,
-            resumed: self.pipeline.checkpoint().map(|_| resumed),
-        })
+        let loaded = self.models.get(choice, &self.on_download)?;
+        self.model = Some((choice.clone(), loaded.clone()));
+        Ok(loaded)
     }
 
-    /// Takes an earlier run's seed if ours was drawn, and fails unless the two are then the same run.
-    fn adopt(
-        &self,
-        dir: &Path,
-        earlier: &Manifest,
-        resolved: &mut Resolved,
-        loaded: &LoadedModel,
-    ) -> Result<(), Error> {
-        if let Some(seed) = earlier.pipeline["generate"]["seed"].as_u64().filter(|_| self.pipeline.draws_seed()) {
-            resolved.reseed(seed);
-        }
-        let now = self.manifest(resolved, loaded, None);
-        Manifest::warn_if_mixed([earlier, &now]);
-        let mut what = earlier.changes(&now);
-        what.extend((earlier.shard.as_ref().map(|info| info.shard) != self.shard).then(|| "`--shard`".into()));
-        if what.is_empty() { Ok(()) } else { Err(Error::Changed { dir: dir.to_owned(), what }) }
+    /// Makes the next jobs decode with these settings. If the settings have changed, the old session is freed.
+    fn use_engine(&mut self, model: &Model, options: &EngineOptions, draft: &Option<Draft>) -> Result<(), Error> {
+        self.workers = Some(self.pools.get(model, options, draft)?);
+        Ok(())
     }
 
-    /// The manifest before any prompt has run.
-    fn manifest(&self, resolved: &Resolved, loaded: &LoadedModel, shard: Option<ShardInfo>) -> Manifest {
-        Manifest {
-            shard,
-            format: Manifest::FORMAT,
-            error: None,
-            started: format!("{:.0}", jiff::Timestamp::now()),
-            pipeline: resolved.record.clone(),
-            model: loaded.info.clone(),
-            inputs: Inputs {
-                rows: self.survey.rows,
-                sha256: self.survey.sha256.clone(),
-                files: resolved.files.clone(),
-            },
-            captures: resolved.captures.clone(),
-            plugins: self.plugins.info(),
-            versions: Versions::default(),
-            device: loaded.model.device(),
-            cpu: crate::llama::cpu_variant(),
-            session: None,
-            memory: Default::default(),
-            fast_paths: Default::default(),
-            counts: Default::default(),
-            timings: Timings {
-                load: loaded.seconds,
-                run: 0.0,
-                first_token: resolved.plan.generate.as_ref().map(|_| 0.0),
-            },
-            verified: None,
-        }
-    }
-}
-
-/// Claims a run's folder. The inner error is the path of one that was to be resumed, and is whole.
-fn claim(pipeline: &Pipeline, dir: Option<&Path>, resumes: bool) -> Result<Result<RunFolder, PathBuf>, output::Error> {
-    match dir {
-        Some(dir) if resumes => RunFolder::reopen(dir),
-        Some(dir) => RunFolder::create(dir).map(Ok),
-        None => {
-            let time = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S");
-            RunFolder::create_in(Path::new("runs"), &format!("{}-{time}", pipeline.name())).map(Ok)
-        }
+    fn workers(&self) -> Result<Arc<WorkerPool>, Error> {
+        self.workers.clone().ok_or_else(|| Error::Worker("no pipeline has been prepared".into()))
     }
 }

@@ -13,13 +13,12 @@ use crate::models::{self, Located, OnProgress, Source};
 use crate::output::{FileInfo, ModelInfo};
 use crate::pipeline::{Companions, ModelChoice};
 
-/// Keeps something on its shelf.
+/// Keeps an entry of the cache loaded.
 type Claim = Arc<dyn Any + Send + Sync>;
 
 /// A model in memory. Any number of runs can use it.
 #[derive(Debug, Clone)]
 pub struct LoadedModel {
-    /// The model.
     pub model: Model,
     /// Its projector, and the model that drafts for it.
     pub companions: Companions,
@@ -37,24 +36,24 @@ impl LoadedModel {
     }
 }
 
-/// Shares weights within a long-running process. They stay loaded while any [`LoadedModel`] of them lives.
+/// Shares weights between the jobs of a process. They stay loaded while any [`LoadedModel`] of them lives.
 #[derive(Default)]
 pub struct ModelCache {
-    /// By content, so that two names for one file share it, and a replaced file is a new model.
+    /// The key is a hash of the content, so that two names for one file share it, and a replaced file is a new model.
     models: Slots<(String, ModelOptions), Model>,
     projectors: Slots<(String, String, ModelOptions, ProjectorOptions), Projector>,
     loads: AtomicU64,
-    /// Files in the caches never change, but people do rewrite their own while a host runs.
+    /// Whether a user's own GGUF may be mapped. People rewrite such files while a long-running process uses them.
     may_map: bool,
 }
 
 impl ModelCache {
-    /// One for a short while, which maps files instead of reading them.
+    /// Creates a cache for a short-lived process, which maps every file instead of reading it.
     pub fn mapping() -> Self {
         Self { may_map: true, ..Self::default() }
     }
 
-    /// A model and its companions, each loaded unless it is in memory already.
+    /// Returns a model and its companions, each loaded unless it is in memory already.
     pub fn get(&self, choice: &ModelChoice, progress: &OnProgress) -> Result<LoadedModel, Error> {
         let (clock, mut claims, mut companions) = (Instant::now(), Vec::new(), Companions::default());
         let (model, located, sha256, lora) = self.model(choice, progress, &mut claims)?;
@@ -87,7 +86,7 @@ impl ModelCache {
         self.loads.load(Ordering::Relaxed)
     }
 
-    /// How many models are in memory, or on their way.
+    /// How many models are in memory or being loaded.
     pub fn held(&self) -> usize {
         self.models.0.lock().unwrap_or_else(PoisonError::into_inner).values().filter(|it| it.strong_count() > 0).count()
     }
@@ -128,7 +127,7 @@ impl ModelCache {
     }
 }
 
-/// Whoever finds a slot empty fills it, while the others who want it wait.
+/// Values that are loaded once. The first thread that finds a slot empty fills it, while the others wait.
 struct Slots<K, V>(Mutex<HashMap<K, Weak<Mutex<Option<V>>>>>);
 
 impl<K, V> Default for Slots<K, V> {

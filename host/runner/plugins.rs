@@ -1,4 +1,4 @@
-//! A pipeline's plugins: loaded once, and opened afresh for each job.
+//! A pipeline's plugins. Each is compiled once, and gets fresh instances for each job.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ pub struct Plugins {
 }
 
 pub struct Opened {
-    pub parts: Hooks,
+    pub hooks: Hooks,
     /// For each capture, whether it takes generated tokens, now that the selectors have said.
     pub has_generated: Vec<bool>,
 }
@@ -36,7 +36,7 @@ impl Plugins {
     }
 
     /// Opens an instance for each use. Sinks write under `folder/plugins`, and without a folder there are none.
-    pub fn open(
+    pub(super) fn open(
         &self,
         pipeline: &Pipeline,
         resolved: &Resolved,
@@ -46,7 +46,7 @@ impl Plugins {
         let is_pooled =
             |index: usize| !matches!(resolved.plan.captures[index].tokens, Tokens::Selected { pool: None, .. });
         let mut scene = scene(model, &resolved.captures);
-        let mut parts = Hooks::default();
+        let mut hooks = Hooks::default();
         let mut open = |Use { plugin, role, captures, steering }: &Use| {
             let plugin = &self.loaded[*plugin];
             match role {
@@ -61,22 +61,22 @@ impl Plugins {
                         let cause = Cause::Load("a selector for steering cannot read values".into());
                         return Err(plugin::Error { plugin: plugin.declaration().name.clone(), cause });
                     }
-                    parts.steering_selectors.push((*steering, Box::new(selector)));
+                    hooks.steering_selectors.push((*steering, Box::new(selector)));
                 }
                 Role::Selector => {
                     let selector = plugin.selector(&scene, captures[0])?;
                     scene.has_generated[captures[0]] |= selector.selects_generated() && !is_pooled(captures[0]);
-                    parts.selectors.push((captures[0], Box::new(selector)));
+                    hooks.selectors.push((captures[0], Box::new(selector)));
                 }
-                Role::Stop => parts.stops.push(Box::new(plugin.stop(&scene, captures)?)),
+                Role::Stop => hooks.stops.push(Box::new(plugin.stop(&scene, captures)?)),
                 Role::Sink => {
-                    parts.sinks.extend(folder.map(|folder| sink(plugin, &scene, captures, folder)).transpose()?)
+                    hooks.sinks.extend(folder.map(|folder| sink(plugin, &scene, captures, folder)).transpose()?)
                 }
             }
             Ok(())
         };
         pipeline.wiring().uses.iter().try_for_each(&mut open).map_err(|error| blame(pipeline, error))?;
-        Ok(Opened { parts, has_generated: scene.has_generated })
+        Ok(Opened { hooks, has_generated: scene.has_generated })
     }
 
     /// Opens them all and drops them, which finds one that refuses its configuration.
@@ -86,7 +86,7 @@ impl Plugins {
         self.open(pipeline, resolved, model, Some(scratch.path())).map(drop)
     }
 
-    /// What the manifest says of each.
+    /// Describes each plugin for the manifest.
     pub fn info(&self) -> IndexMap<String, PluginInfo> {
         self.loaded.iter().map(|plugin| (plugin.declaration().name.clone(), info(plugin))).collect()
     }
@@ -113,7 +113,7 @@ pub fn recorded_sinks(
     let changes = |set: &String, used: &Use| set.starts_with(&format!("plugins.{}.", wiring.plugins[used.plugin].name));
     let is_for_a_sink = |set: &&String| {
         let mut roles = wiring.uses.iter().filter(|used| changes(set, used)).map(|used| used.role);
-        // A plugin's uses end with that as a sink.
+        // A use as a sink is listed last, so this plugin has no other use.
         roles.next() == Some(Role::Sink)
     };
     if let Some(set) = overrides.iter().find(|set| !is_for_a_sink(set)) {
@@ -156,7 +156,7 @@ pub fn scene(model: &ModelInfo, captures: &IndexMap<String, CaptureInfo>) -> Sce
     Scene { model, captures: captures.iter().map(capture).collect(), has_generated }
 }
 
-/// Points at the key at fault, unless the guest itself broke.
+/// Makes the error point at the pipeline's key that caused it, unless the plugin's own code failed.
 fn blame(pipeline: &Pipeline, error: plugin::Error) -> Error {
     let keys: &[&str] = match &error.cause {
         Cause::Failed { .. } => return error.into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Error, plugins, synthetic};
-use crate::engine::{Fault, Frame, Generated, JobError, Outcome, Selector, Sieve, Sink, StopCondition, Verdict};
+use crate::engine::{Fault, Frame, FrameFilter, Generated, JobError, Outcome, Selector, Sink, StopCondition, Verdict};
 use crate::output::{self, Reader};
 use crate::plugin::{Plugin, Role, Scene};
 use crate::prompt::Prompt;
@@ -15,10 +15,10 @@ type Recorded = Result<(Outcome, Vec<Frame>), output::Error>;
 
 /// Prompts with their frames, as a job gave them to its sinks.
 pub struct Recording {
-    pub(super) scene: Scene,
+    scene: Scene,
     /// The captures whose frames are there.
-    pub(super) stored: Vec<usize>,
-    pub(super) prompts: Box<dyn Iterator<Item = Recorded>>,
+    stored: Vec<usize>,
+    prompts: Box<dyn Iterator<Item = Recorded>>,
 }
 
 /// What a plugin made of one prompt.
@@ -41,7 +41,7 @@ pub struct Replayed {
 }
 
 impl Recording {
-    /// A run folder.
+    /// Opens a run folder.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let reader = Reader::open(folder)?;
         let (model, captures) = (reader.manifest().model.clone(), reader.manifest().captures.clone());
@@ -53,12 +53,13 @@ impl Recording {
 
     /// A few prompts with answers, and a capture `resid` that has made-up values for each token.
     pub fn synthetic() -> Self {
-        synthetic::recording()
+        let (scene, prompts) = synthetic::recording();
+        Self { scene, stored: vec![0], prompts: Box::new(prompts.map(Ok)) }
     }
 
-    /// Plays it to each role that the plugin has, and tells `report` of each prompt.
+    /// Plays the recording to each role that the plugin has, and calls `report` for each prompt.
     ///
-    /// It is given `captures`, or all that are stored. A selector selects for the first of them, and a
+    /// The plugin is given `captures`, or all that are stored. A selector selects for the first of them, and a
     /// sink writes into `folder`.
     pub fn replay(
         self,
@@ -129,11 +130,11 @@ fn select<'a>(
     }
     // One that does not read values keeps its picks, whether or not they are stored.
     let mut kept = if selector.reads_frames() { Vec::new() } else { selection.positions.clone() };
-    let (mut sieve, selectors) = (Sieve::new(vec![selection]), std::slice::from_mut(selector));
+    let (mut filter, selectors) = (FrameFilter::new(vec![selection]), std::slice::from_mut(selector));
     for frame in frames.into_iter().filter(|frame| frame.origin.position.is_some()) {
-        sieve.keeps(selectors, prompt, frame)?;
+        filter.keeps(selectors, prompt, frame)?;
     }
-    kept.extend(sieve.retained(selectors, prompt)?);
+    kept.extend(filter.retained(selectors, prompt)?);
     kept.sort_unstable();
     kept.dedup();
     Ok(kept)

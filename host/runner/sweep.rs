@@ -1,78 +1,75 @@
-//! Runs each point of a sweep into a folder of its own, on a model that is loaded once.
+//! A sweep runs each combination of the swept values, called a point, into a folder of its own.
 
 use std::path::{Path, PathBuf};
 
-use super::{Error, LoadedModel, ModelCache, Report, Run};
-use crate::models::OnProgress;
-use crate::output::{RunFolder, SweepSummary};
-use crate::pipeline::{ModelChoice, Pipeline};
+use super::plugins::Plugins;
+use super::run::{Claim, Run, SurveyedInput, claim};
+use super::{Error, Event, LoadedModel, Report, RunOptions, Runner};
+use crate::output::SweepSummary;
+use crate::pipeline::Pipeline;
 
-/// A pipeline with a `sweep`, and where its runs go.
-pub struct Sweep<'a> {
-    /// The pipeline.
-    pub pipeline: &'a Pipeline,
-    /// Overrides `output.dir`.
-    pub out: Option<&'a Path>,
-    /// Keep the points that the folder has, and carry on the one that it has begun.
-    pub resumes: bool,
-    /// Where models come from.
-    pub shelf: &'a ModelCache,
-    /// Told of downloads and imports.
-    pub progress: &'a OnProgress,
+/// A sweep that has finished.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SweepReport {
+    /// The folder that holds a run folder for each point.
+    pub dir: PathBuf,
+    /// Each point's values, folder name and counts.
+    pub summary: SweepSummary,
 }
 
-impl Sweep<'_> {
-    /// Checks every point, and then has `execute` run each, given its name. Returns the folder and its summary.
-    ///
+impl Runner {
+    /// Runs each point of a pipeline's `sweep` like [`run`](Self::run), after it has checked them all.
     /// If a point fails, those before it stay in `DIR.partial`.
-    pub fn execute(
-        &self,
-        mut execute: impl FnMut(&str, Run, &LoadedModel) -> Result<Report, Error>,
-    ) -> Result<(PathBuf, SweepSummary), Error> {
-        let dir = self.out.map(Path::to_owned).or_else(|| self.pipeline.output_dir());
-        match &dir {
-            None if self.resumes => return Err(Error::NoFolder),
-            Some(dir) if !self.resumes => RunFolder::check(dir)?,
-            _ => {}
+    pub fn sweep(
+        &mut self,
+        pipeline: &Pipeline,
+        options: RunOptions,
+        mut on_event: impl FnMut(Event),
+    ) -> Result<SweepReport, Error> {
+        if !pipeline.is_sweep() {
+            return Err(pipeline.problem(&["sweep"], "the pipeline has no `sweep`; use `Runner::run`").into());
         }
-        let mut held = None;
-        check_points(self.pipeline, self.model(self.pipeline.model(), &mut held)?)?;
-
-        let claimed = super::claim(self.pipeline, dir.as_deref(), self.resumes)?;
-        let path = claimed.as_ref().map_or_else(PathBuf::clone, |folder| folder.path().to_owned());
-        let seed = getrandom::u32().map_err(|error| self.pipeline.problem(&["sweep"], error))?;
-        let mut summary = SweepSummary::new(seed.into(), self.pipeline.sweep_values());
+        let dir = options.dir(pipeline)?;
+        check_points(pipeline, &self.load_model(pipeline.model())?)?;
+        let (path, folder) = match claim(pipeline, dir.as_deref(), options.resume)? {
+            Claim::Open(folder) => (folder.path().to_owned(), Some(folder)),
+            Claim::Complete(path) => (path, None),
+        };
+        let seed = getrandom::u32().map_err(|error| pipeline.problem(&["sweep"], error))?;
+        let mut summary = SweepSummary::new(seed.into(), pipeline.sweep_values());
         let earlier = SweepSummary::read(&path)?;
         let is_new = earlier.is_none();
         let is_same = match earlier {
-            Some(earlier) => adopt(&mut summary, earlier, &path, claimed.is_err()),
+            Some(earlier) => adopt(&mut summary, earlier, &path, folder.is_none()),
             // Anything but its scratch folder would be a single run's, or points of which there is no record.
             None => {
-                claimed.as_ref().is_ok_and(|folder| folder.checkpoint().is_ok_and(|it| it.is_none()))
+                folder.as_ref().is_some_and(|folder| folder.checkpoint().is_ok_and(|it| it.is_none()))
                     && std::fs::read_dir(&path).is_ok_and(|entries| entries.count() == 1)
             }
         };
         if !is_same {
             return Err(Error::Changed { dir: path, what: vec!["`sweep`".into()] });
         }
-        claimed.iter().filter(|_| is_new).try_for_each(|folder| summary.write(folder))?;
+        folder.iter().filter(|_| is_new).try_for_each(|folder| summary.write(folder))?;
 
-        let ran = self.pipeline.points(summary.seed).enumerate().try_for_each(|(index, pipeline)| {
+        let options = RunOptions { resume: true, ..options };
+        let ran = pipeline.points(summary.seed).enumerate().try_for_each(|(index, pipeline)| {
             let (pipeline, point) = (pipeline?, &mut summary.points[index]);
-            let run = Run::resume(&pipeline, Some(&path.join(&point.dir)))?;
-            point.record(&execute(&point.dir, run, self.model(pipeline.model(), &mut held)?)?.manifest);
-            claimed.iter().try_for_each(|folder| summary.write(folder)).map_err(Error::from)
+            on_event(Event::SweepPoint(point.dir.clone()));
+            point.record(&self.run_point(&pipeline, path.join(&point.dir), &options, &mut on_event)?.manifest);
+            folder.iter().try_for_each(|folder| summary.write(folder)).map_err(Error::from)
         });
         let prompts = summary.points.iter().map(|point| point.prompts.saturating_sub(point.failed)).sum::<u64>();
-        match (ran, claimed) {
-            (Ok(()), claimed) => Ok((claimed.map_or_else(Ok, RunFolder::finish)?, summary)),
+        match (ran, folder) {
+            (Ok(()), folder) => Ok(SweepReport { dir: folder.map_or(Ok(path), |folder| folder.finish())?, summary }),
             (Err(Error::Partial { cause, prompts: more, resumed, .. }), _) => Err(Error::Partial {
                 cause,
                 prompts: prompts + more,
                 kept: path,
                 resumed: resumed.map(|more| prompts + more),
             }),
-            (Err(cause), Ok(folder)) if is_new && prompts == 0 => {
+            (Err(cause), Some(folder)) if is_new && prompts == 0 => {
                 folder.discard();
                 Err(cause)
             }
@@ -83,27 +80,31 @@ impl Sweep<'_> {
         }
     }
 
-    fn model<'h>(
-        &self,
-        choice: &ModelChoice,
-        held: &'h mut Option<(ModelChoice, LoadedModel)>,
-    ) -> Result<&'h LoadedModel, Error> {
-        // The old one goes first, so that the two never take memory together.
-        let kept = match held.take().filter(|(old, _)| old == choice) {
-            Some(kept) => kept,
-            None => (choice.clone(), self.shelf.get(choice, self.progress)?),
+    /// Unlike a run of its own, a point keeps the sweep's seed, and keeps the model even if its file is replaced.
+    fn run_point(
+        &mut self,
+        pipeline: &Pipeline,
+        dir: PathBuf,
+        options: &RunOptions,
+        on_event: &mut dyn FnMut(Event),
+    ) -> Result<Report, Error> {
+        let (input, plugins) = (SurveyedInput::read(pipeline)?, Plugins::load(pipeline)?);
+        let loaded = match &self.model {
+            Some((choice, loaded)) if choice == pipeline.model() => loaded.clone(),
+            _ => self.load_model(pipeline.model())?,
         };
-        Ok(&held.insert(kept).1)
+        let prepared = self.prepare_with(pipeline, plugins, loaded)?;
+        Run { runner: self, prepared, input, options, on_event }.execute(Some(dir))
     }
 }
 
-/// Takes over the seed and the points that were begun, and returns whether those are still the same. The rest may
-/// have been corrected.
-fn adopt(summary: &mut SweepSummary, earlier: SweepSummary, path: &Path, is_whole: bool) -> bool {
+/// Takes an earlier sweep's seed and the points that it began, and returns whether those points are still the same.
+/// The user may have corrected the others.
+fn adopt(summary: &mut SweepSummary, earlier: SweepSummary, path: &Path, is_complete: bool) -> bool {
     summary.seed = earlier.seed;
     let is_begun = |dir: &str| path.join(dir).exists() || path.join(format!("{dir}.partial")).exists();
-    (!is_whole || earlier.points.len() == summary.points.len())
-        && earlier.points.into_iter().enumerate().filter(|(_, point)| is_whole || is_begun(&point.dir)).all(
+    (!is_complete || earlier.points.len() == summary.points.len())
+        && earlier.points.into_iter().enumerate().filter(|(_, point)| is_complete || is_begun(&point.dir)).all(
             |(index, point)| {
                 summary
                     .points
@@ -125,7 +126,8 @@ pub(super) fn check_points(pipeline: &Pipeline, loaded: &LoadedModel) -> Result<
             point.resolve(&loaded.model, &loaded.companions)?;
         }
         if has_own_files {
-            let missing = point.missing_columns(&Run::prepare(&point, None)?.survey.sample[0].columns);
+            Plugins::load(&point)?;
+            let missing = point.missing_columns(&SurveyedInput::read(&point)?.survey.sample[0].columns);
             missing.into_iter().find(|_| !point.skips_errors()).map_or(Ok(()), Err)?;
         }
     }

@@ -1,6 +1,5 @@
 //! A small recording for trying a plugin when there is no run at hand.
 
-use super::Recording;
 use crate::engine::{Answer, Frame, FramePhase, Origin, Outcome, Usage};
 use crate::plugin::{CaptureView, ModelView, Scene};
 use crate::prompt::Record;
@@ -13,7 +12,8 @@ const TEXTS: [(&str, &str); 2] = [
     ("Is| the| sea| salty|?", " Yes|,| yes|,| yes|,| yes|."),
 ];
 
-pub fn recording() -> Recording {
+/// Returns what plugins are told of the recording, and its prompts.
+pub fn recording() -> (Scene, impl Iterator<Item = (Outcome, Vec<Frame>)>) {
     let model = ModelView { architecture: "made-up".into(), layers: 4, width: WIDTH as u32, vocab: 1000, context: 64 };
     let capture =
         CaptureView { name: "resid".into(), width: WIDTH as u32, layers: LAYERS.map(|it| Some(it as u32)).into() };
@@ -21,13 +21,9 @@ pub fn recording() -> Recording {
         let (mut outcome, frames) = recorded(number, prompt, answer);
         outcome.frames.insert("resid".into(), (*start, frames.len() as u64));
         *start += frames.len() as u64;
-        Some(Ok((outcome, frames)))
+        Some((outcome, frames))
     });
-    Recording {
-        scene: Scene { model, captures: vec![capture], has_generated: vec![true] },
-        stored: vec![0],
-        prompts: Box::new(prompts),
-    }
+    (Scene { model, captures: vec![capture], has_generated: vec![true] }, prompts)
 }
 
 fn recorded(number: u64, prompt: &str, answer: &str) -> (Outcome, Vec<Frame>) {
@@ -35,7 +31,7 @@ fn recorded(number: u64, prompt: &str, answer: &str) -> (Outcome, Vec<Frame>) {
     let id = |text: &String| text.bytes().fold(0, |id, byte| (id * 31 + i32::from(byte)) % 1000);
     let frame = |(position, text): (usize, &String)| {
         let phase = if position < prompt.len() { FramePhase::Prompt } else { FramePhase::Generated };
-        // Mostly the token's, and a little the position's, as in a real model.
+        // A value depends mostly on the token and a little on its position, as in a real model.
         let value =
             |index: usize| ((id(text) as usize * (index + 1)) as f32).sin() + 0.05 * ((position * index) as f32).cos();
         Frame {

@@ -1,4 +1,4 @@
-//! Hints from the file system that files may have changed. [`Sources`] tells whether they have.
+//! Hints from the file system that files may have changed. [`Sources::check`] tells whether they have.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
@@ -10,10 +10,10 @@ use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher as _};
 
 use crate::pipeline::{Change, Sources};
 
-/// Watches the folders that hold some files. Folders, because editors replace a file to save it.
+/// Watches the folders that hold some files. A file itself cannot be watched, because editors replace it to save it.
 pub struct Watcher {
     events: Option<RecommendedWatcher>,
-    /// Each with its inode, since a watch stays with the folder that was there when it began.
+    /// Each watched folder with its inode, since a watch stays with the folder that was there when it began.
     folders: BTreeSet<(PathBuf, u64)>,
 }
 
@@ -34,8 +34,8 @@ impl Watcher {
         Self { events: events.ok(), folders: BTreeSet::new() }
     }
 
-    /// Watches just what bears on these files. Returns whether that is anything new, in which case
-    /// an edit may have been missed just before.
+    /// Watches the folders of these files and no others. Returns whether any folder is new, in which case an edit
+    /// may have been missed just before.
     pub fn follow(&mut self, files: impl IntoIterator<Item = PathBuf>) -> bool {
         let wanted: BTreeSet<_> = files.into_iter().flat_map(|file| folders(&file)).collect();
         let is_new = !wanted.is_subset(&self.folders);

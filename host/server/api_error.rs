@@ -7,6 +7,9 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use crate::engine::JobError;
+use crate::runner::Error;
+
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
@@ -23,7 +26,7 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    /// `problem` reads on from the field's name.
+    /// The message is the field's name followed by `problem`.
     pub fn field(field: &str, problem: impl Display) -> Self {
         Self { field: Some(field.to_owned()), ..Self::invalid(format!("`{field}` {problem}")) }
     }
@@ -39,7 +42,7 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
-    /// For a job whose client has left, and will not read this.
+    /// The error of a job whose client has left. Nobody will read it.
     pub fn gone() -> Self {
         Self::new(StatusCode::REQUEST_TIMEOUT, "the client has gone")
     }
@@ -48,6 +51,16 @@ impl ApiError {
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
         let code = self.status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
         json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": code}})
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Cancelled => Self::gone(),
+            Error::Prompt(_) | Error::Job(JobError::Prompt { .. }) => Self::invalid(error),
+            _ => Self::internal(error),
+        }
     }
 }
 

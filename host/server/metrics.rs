@@ -6,14 +6,14 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::Host;
 use crate::engine::Totals;
+use crate::runner::{ModelCache, WorkerMetrics};
 
 type Labelled = Family<Vec<(&'static str, String)>, Counter>;
 
 pub struct Metrics {
     registry: Registry,
-    pub decoding: Decoding,
+    pub workers: WorkerMetrics,
     responses: Labelled,
     reloads: Labelled,
     tokens: Labelled,
@@ -22,15 +22,6 @@ pub struct Metrics {
     jobs: Gauge,
     models: Gauge,
     loads: Counter,
-}
-
-/// What the workers count.
-#[derive(Clone, Default)]
-pub struct Decoding {
-    pub steps: Counter,
-    pub shared_steps: Counter,
-    pub tokens: Counter,
-    pub sequences: Gauge,
 }
 
 impl Metrics {
@@ -44,7 +35,7 @@ impl Metrics {
             }};
         }
         Self {
-            decoding: Decoding {
+            workers: WorkerMetrics {
                 steps: metric!("steps", "Batches decoded", <Counter>::default()),
                 shared_steps: metric!("shared_steps", "Batches that served several jobs", <Counter>::default()),
                 tokens: metric!("decoded_tokens", "Tokens decoded, a shared one once", <Counter>::default()),
@@ -78,10 +69,10 @@ impl Metrics {
         self.durations.observe(seconds);
     }
 
-    pub fn render(&self, host: &Host) -> String {
-        self.jobs.set((host.settings.queue - host.queue.available_permits()) as i64);
-        self.models.set(host.models.held() as i64);
-        self.loads.inner().store(host.models.loads(), std::sync::atomic::Ordering::Relaxed);
+    pub fn render(&self, jobs: usize, models: &ModelCache) -> String {
+        self.jobs.set(jobs as i64);
+        self.models.set(models.held() as i64);
+        self.loads.inner().store(models.loads(), std::sync::atomic::Ordering::Relaxed);
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text

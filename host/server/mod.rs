@@ -2,17 +2,18 @@
 //!
 //! Three kinds of thread keep anything slow from holding up anything else. The HTTP runtime only
 //! moves bytes. Each request has a thread for its [`Job`](crate::engine::Job), where templates and
-//! plugins run. Each worker has an [`Engine`](crate::engine::Engine) that decodes for many jobs.
+//! plugins run. Each of the runner's workers has an [`Engine`](crate::engine::Engine) that decodes for many jobs.
 
 mod api_error;
 mod catalog;
+mod host;
 mod http;
 mod job;
+mod limits;
 mod metrics;
 mod reload;
 mod revision;
 mod settings;
-mod worker;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
@@ -20,17 +21,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
 
 use self::api_error::ApiError;
-use self::catalog::Catalog;
-use self::metrics::Metrics;
+use self::host::Host;
 use self::reload::Reloader;
 use self::settings::Settings;
-use self::worker::Pools;
 use crate::models::OnProgress;
 use crate::pipeline::Sources;
-use crate::runner::ModelCache;
 
 /// Why the host cannot start.
 #[derive(Debug, thiserror::Error)]
@@ -49,21 +46,6 @@ pub struct Server {
     settings: Settings,
     token: Option<String>,
     listener: TcpListener,
-}
-
-/// What all of the host's threads share.
-struct Host {
-    /// As they were at the start. The catalog has the limits in force.
-    settings: Settings,
-    token: Option<String>,
-    catalog: Catalog,
-    /// A permit for each job, running or waiting for a place in a batch.
-    queue: Arc<Semaphore>,
-    /// As many again for bodies on their way in, which take memory too.
-    readers: Semaphore,
-    models: ModelCache,
-    pools: Pools,
-    metrics: Metrics,
 }
 
 impl Server {
@@ -96,17 +78,7 @@ impl Server {
     pub fn run(self, progress: fn() -> OnProgress, ready: impl FnOnce(&str)) -> Result<(), Error> {
         let Self { dir, settings, token, listener } = self;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let metrics = Metrics::new();
-        let host = Arc::new(Host {
-            catalog: Catalog::new(settings.limits),
-            queue: Arc::new(Semaphore::new(settings.queue)),
-            readers: Semaphore::new(settings.queue),
-            models: ModelCache::default(),
-            pools: Pools::new(settings.workers, settings.idle.0, metrics.decoding.clone()),
-            metrics,
-            settings,
-            token,
-        });
+        let host = Arc::new(Host::new(settings, token));
         let (reloader, thread) = Reloader::start(host.clone(), dir, progress)?;
         let served = runtime.block_on(async {
             let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -18,9 +18,9 @@ use super::revision::Revision;
 use super::settings::{self, Settings};
 use crate::models::OnProgress;
 use crate::pipeline::{Change, Sources};
-use crate::runner::Watcher;
+use crate::runner::{Watcher, large_stack_thread};
 
-/// A handle on the deciding thread.
+/// A handle on the thread that decides what to build.
 #[derive(Clone)]
 pub struct Reloader(Sender<Message>);
 
@@ -34,7 +34,7 @@ enum Message {
 /// What the thread knows of a pipeline's file.
 #[derive(Default)]
 struct Entry {
-    /// Of the latest attempt.
+    /// The path and the files of the latest build.
     path: PathBuf,
     sources: Sources,
     /// The build under way. The result of any other is out of date.
@@ -151,8 +151,10 @@ impl State {
         sources.note(&path);
         (entry.build, entry.sources) = (Some(build), sources.clone());
         let (host, messages, progress, named) = (self.host.clone(), self.messages.clone(), self.progress, name.clone());
-        let spawned = super::job::thread("build").spawn(move || {
-            let result = catch_unwind(AssertUnwindSafe(|| Revision::build(&host, &path, &sources, &progress())));
+        let spawned = large_stack_thread("build").spawn(move || {
+            let result = catch_unwind(AssertUnwindSafe(|| {
+                Revision::build(host.runner().on_download(progress()), &path, &sources)
+            }));
             let result = result.map_or(Err("loading it panicked".into()), |built| built.map_err(|it| it.to_string()));
             let _ = messages.send(Message::Built { name: named, build, result: result.map(Arc::new) });
         });

@@ -34,6 +34,15 @@ fn one_prompt_and_many_prompts_save_what_a_pipeline_does() {
 }
 
 #[test]
+fn a_pipeline_runs_in_five_lines() {
+    let (work, path) = (Work::new(), repo("pipelines/quickstart.yaml"));
+    let printed = example(&work, "run_pipeline", &[path.to_str().unwrap()]);
+    let (dir, shape) = printed.trim().split_once(": ").unwrap();
+    assert_eq!(shape, "(24, 3, 576)");
+    assert_eq!(work.open(dir).files(), work.run_example("quickstart", &[]).files());
+}
+
+#[test]
 fn generation_prints_a_line_for_each_token() {
     let printed = example(&Work::new(), "generate", &[SMOL, "What is the capital of France?", "14"]);
     let tokens = printed.lines().map(|line| serde_json::from_str::<String>(&line[9..]).unwrap());

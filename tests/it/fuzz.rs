@@ -10,9 +10,10 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value as Json, json};
-use tapline::internal::Reader;
-use tapline::internal::{Input, Pipeline};
+use tapline::Pipeline;
+use tapline::internal::Input;
 use tapline::llama::Model;
+use tapline::output::Reader;
 
 use crate::support::*;
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use ndarray::{Axis, s};
 use serde_json::{Value as Json, json};
+use tapline::Pipeline;
 use tapline::engine::{Collector, Engine, Finish, Generation, Hooks, Job, Plan, Step};
-use tapline::internal::Pipeline;
 use tapline::llama::{Chain, Grammar, Model, Stage};
 use tapline::models::Weights;
 use tapline::prompt::Record;

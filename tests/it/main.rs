@@ -33,10 +33,12 @@ mod plugins;
 mod precision;
 mod prompt_files;
 mod reference;
+mod released_examples;
 mod report;
 mod research_loop;
 mod resume;
 mod run_folder;
+mod runner;
 mod sampling;
 mod shards;
 #[cfg(target_os = "linux")]

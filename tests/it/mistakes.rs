@@ -1,7 +1,7 @@
 //! The messages about wrong pipelines, from the library and from the command, which exits with 2 and writes nothing.
 
 use serde_json::json;
-use tapline::internal::Pipeline;
+use tapline::Pipeline;
 use tapline::llama::Model;
 
 use crate::support::*;

@@ -226,20 +226,3 @@ fn a_run_that_plainly_cannot_fit_the_disk_does_not_start() {
     let message = work.refused(1, &yaml, &["prompts={file: rows.txt, template: '{{ text * 2000 }}'}"]);
     assert_mentions(&message, &["needs at least 931.", "free", "`output.dtype: f16`"]);
 }
-
-#[test]
-fn a_hundred_times_the_prompts_are_held_a_window_at_a_time() {
-    use tapline::engine::{CapturePlan, Engine, Job, JobError, Pick, Plan, Point, Site};
-    let model = tapline::llama::Model::load(Work::with_tiny_model().path("tiny.gguf"), &Default::default()).unwrap();
-    let site = Site::point(model.graph().unwrap(), Point::ResidPost, 0).unwrap();
-    let plan = Plan { captures: vec![CapturePlan::new("x", [site], Pick::Prompt)], ..Plan::default() };
-    let (mut engine, mut held) = (Engine::new(&model, Default::default()).unwrap(), 0);
-    let mut job = Job::new(plan.into(), &model, engine.context(), Default::default());
-    let records = (0..10_000).map(|number| Ok(tapline::prompt::Record::from_text(number, number.to_string())));
-    let watch = |job: &mut Job, _: &Engine| {
-        held = held.max(job.window_end().map_or(0, |end| end - job.totals().prompts));
-        Ok::<_, JobError>(())
-    };
-    job.run_watched(&mut engine, records, watch).unwrap();
-    assert!(job.totals().prompts == 10_000 && (1..=2048).contains(&held));
-}

@@ -15,6 +15,19 @@ sweep:
 ";
 
 #[test]
+fn further_points_create_no_further_context() {
+    let mut work = Work::with_tiny_model();
+    work.set_env("TAPLINE_LOG", "llama_cpp=debug");
+    let contexts = |seeds: &str| {
+        let exit = work.try_run(PIPELINE, &[&format!("sweep={{generate.seed: {seeds}}}")]);
+        assert_eq!(exit.status, 0, "{}", exit.stderr);
+        exit.stderr.matches("constructing llama_context").count()
+    };
+    assert!(contexts("[1]") > 0);
+    assert_eq!(contexts("[1, 2, 3]"), contexts("[1]"));
+}
+
+#[test]
 fn each_point_equals_its_own_run_and_all_share_a_seed_and_a_model() {
     let mut work = Work::with_tiny_model();
     work.write("p.yaml", PIPELINE);

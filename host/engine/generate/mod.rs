@@ -1,5 +1,5 @@
-//! Choosing a sequence's next token. This is the part of generation that runs beside the decode:
-//! whatever can change what the model is fed. What only ends the text early is in the job.
+//! Chooses a sequence's next token. Whatever can change the model's next input runs here, on the decoding
+//! thread. Stop conditions, which only end the text early, run in the job.
 
 mod ramp;
 mod thoughts;
@@ -7,13 +7,12 @@ mod thoughts;
 use std::sync::Arc;
 
 pub use ramp::EogRamp;
-use serde::{Deserialize, Serialize};
-pub(super) use thoughts::Split;
-pub use thoughts::Thinking;
+pub use thoughts::{Markers, Thinking};
+pub(super) use thoughts::{Split, partial_match};
 
 use self::ramp::Boundary;
 use self::thoughts::Thoughts;
-use super::Finish;
+use super::{Finish, Logprob};
 use crate::llama::{Chain, Error, Grammars, Model, Sampler, Special, Token};
 use crate::prompt::Utf8Stream;
 
@@ -28,13 +27,13 @@ pub struct Generation {
     pub max_total: Option<usize>,
     /// How each token is chosen.
     pub sampler: Chain,
-    /// With a prompt's number, all that its random stream depends on.
+    /// A prompt's random stream depends on this seed and on the prompt's number alone.
     pub seed: u64,
     /// The answer ends before the first of these. None may be empty.
     pub stop: Vec<String>,
     /// The answer ends after the first section between these markers.
     pub tool_calls: Option<Markers>,
-    /// Eases the answer to an end as it nears `max_tokens`.
+    /// Makes the end of generation likelier as the answer nears `max_tokens`.
     pub eog_ramp: Option<EogRamp>,
     /// Report each token's log-probability, with this many of the likeliest.
     pub logprobs: Option<usize>,
@@ -43,7 +42,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// Generation by `sampler` with no limit, seed 0 and nothing else set.
+    /// Generates with `sampler`, with no limit, seed 0 and nothing else set.
     pub fn new(sampler: Chain) -> Self {
         Self {
             max_tokens: None,
@@ -58,36 +57,12 @@ impl Generation {
         }
     }
 
-    /// The most tokens that it can add to a prompt, short of markers, if there is a limit.
+    /// The most tokens that it can add to a prompt, not counting markers. Returns None if there is no limit.
     pub(super) fn most_tokens(&self) -> Option<usize> {
         let thoughts = self.thinking.as_ref().map_or(Some(0), |thinking| thinking.budget);
         let budgets = self.max_tokens.zip(thoughts).map(|(answer, thoughts)| answer.saturating_add(thoughts));
         budgets.into_iter().chain(self.max_total).min()
     }
-}
-
-/// The texts around a section. Neither is empty.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Markers {
-    /// Opens it.
-    pub open: String,
-    /// Closes it.
-    pub close: String,
-}
-
-/// A token's log-probability under the model itself, before any bias or sampler stage.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Logprob {
-    /// The token.
-    pub token_id: Token,
-    /// Its text, with U+FFFD for part of a character.
-    pub text: String,
-    /// The natural logarithm of its probability.
-    pub logprob: f32,
-    /// For a generated token, the likeliest tokens in its place, likeliest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub top: Vec<Logprob>,
 }
 
 /// A generated token.
@@ -100,7 +75,7 @@ pub(super) struct Sampled {
     /// What it adds to the answer and to the thoughts.
     pub split: Split,
     pub is_thought: bool,
-    pub was_guessed: bool,
+    pub was_drafted: bool,
     pub logprob: Option<Logprob>,
 }
 
@@ -109,7 +84,7 @@ pub(super) enum Next {
     Token(Sampled),
     /// Feeds the marker that closes a thought block.
     Inject(Vec<Token>),
-    /// With the log-probability of the token that ends it, if one does and they are asked for.
+    /// Ends. If a token ended it and log-probabilities are asked for, that token's comes along.
     End(Finish, Option<Logprob>),
 }
 
@@ -120,10 +95,10 @@ pub(super) struct Generator {
     utf8: Utf8Stream,
     thoughts: Thoughts,
     boundary: Boundary,
-    /// Off while the model finishes a thought that the prompt began: a grammar is for the answer.
+    /// Whether grammars apply. They are for the answer, so not while the model finishes a thought that the prompt began.
     constrained: bool,
     length: usize,
-    /// The length at which it ends.
+    /// The sequence's length at which generation ends.
     context: usize,
 }
 
@@ -162,8 +137,8 @@ impl Generator {
         if self.is_full() { 0 } else { answer.min(self.context - self.length) }
     }
 
-    /// Decides from the logits of the sequence's last token. `guess` has no say in it.
-    pub fn next(&mut self, logits: &[f32], guess: Option<Token>) -> Result<Next, Error> {
+    /// Samples from the logits of the sequence's last token. `drafted` does not affect the choice.
+    pub fn next(&mut self, logits: &[f32], drafted: Option<Token>) -> Result<Next, Error> {
         if let Some(marker) = self.thoughts.overdue_marker() {
             return self.inject(&marker);
         }
@@ -193,12 +168,12 @@ impl Generator {
             piece,
             split,
             is_thought,
-            was_guessed: guess == Some(token),
+            was_drafted: drafted == Some(token),
             logprob,
         }))
     }
 
-    /// The text that was held back in case it began a marker.
+    /// Returns the text that was held back in case it began a marker.
     pub fn finish(mut self) -> Split {
         self.thoughts.flush()
     }
@@ -232,10 +207,4 @@ fn logprob(model: &Model, logits: &[f32], token: Token, top: usize) -> Logprob {
     }
     tokens.sort_unstable_by(likelier);
     Logprob { top: tokens.into_iter().map(entry).collect(), ..entry(token) }
-}
-
-/// The length of the longest end of `text` that starts `marker` without being all of it.
-pub(super) fn partial_match(text: &str, marker: &str) -> usize {
-    let longest = text.len().min(marker.len().saturating_sub(1));
-    (1..=longest).rev().find(|&length| marker.get(..length).is_some_and(|start| text.ends_with(start))).unwrap_or(0)
 }

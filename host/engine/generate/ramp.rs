@@ -1,4 +1,4 @@
-//! The soft landing: ending an answer at a natural place as it nears its cap.
+//! A bias towards the end of generation, so that an answer near `max_tokens` ends at a sentence or a clause.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,18 @@
-//! Telling thoughts from the answer, and counting the tokens of each.
+//! Separates a reasoning model's thoughts from its answer, and counts the tokens of each.
 
-use super::{Markers, partial_match};
+use serde::{Deserialize, Serialize};
+
 use crate::llama::{Model, Token};
+
+/// The texts that open and close a section, such as a thought block or a tool call. Neither is empty.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Markers {
+    /// The text that opens the section.
+    pub open: String,
+    /// The text that closes it.
+    pub close: String,
+}
 
 /// How a model marks its thoughts, and how long they may be.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -13,7 +24,7 @@ pub struct Thinking {
     pub budget: Option<usize>,
 }
 
-/// New text, by where it belongs. Markers belong nowhere.
+/// New text, divided into answer and thoughts. The markers are in neither.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Split {
     pub answer: String,
@@ -56,13 +67,13 @@ impl Thoughts {
         self.answer_tokens
     }
 
-    /// If the budget is used up inside a block: what is left to write of the closing marker.
+    /// If the budget has run out inside a block, returns the part of the closing marker that is still to be written.
     pub fn overdue_marker(&self) -> Option<String> {
         let close = &self.thinking.as_ref().filter(|_| self.inside && self.is_spent())?.markers.close;
         Some(close[self.held.len()..].to_owned())
     }
 
-    /// The closing marker has been fed.
+    /// Notes that the closing marker has been fed to the model.
     pub fn close(&mut self) {
         self.held.clear();
         (self.inside, self.just_closed, self.has_closed) = (false, true, true);
@@ -125,6 +136,12 @@ impl Thoughts {
         self.just_closed &= text.is_empty();
         split.answer.push_str(text);
     }
+}
+
+/// The length of the longest end of `text` that starts `marker` without being all of it.
+pub fn partial_match(text: &str, marker: &str) -> usize {
+    let longest = text.len().min(marker.len().saturating_sub(1));
+    (1..=longest).rev().find(|&length| marker.get(..length).is_some_and(|start| text.ends_with(start))).unwrap_or(0)
 }
 
 #[cfg(test)]

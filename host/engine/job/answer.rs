@@ -10,7 +10,7 @@ use crate::prompt::Prompt;
 pub struct Transcript {
     pub answer: Answer,
     pub thinking_tokens: u64,
-    /// The bytes of the answer that steps have shown. The rest may yet turn out to be a stop string.
+    /// How many bytes of the answer steps have shown. The rest may still turn out to be a stop string.
     released: usize,
 }
 
@@ -35,8 +35,8 @@ impl Transcript {
         frames: Vec<Frame>,
         stops: &mut [Box<dyn StopCondition>],
     ) -> Result<Step, Fault> {
-        let Sampled { position, token, piece, split, is_thought, was_guessed, logprob } = sampled;
-        self.answer.draft.iter_mut().for_each(|draft| draft.add(0, was_guessed.into()));
+        let Sampled { position, token, piece, split, is_thought, was_drafted, logprob } = sampled;
+        self.answer.draft.iter_mut().for_each(|draft| draft.add(0, was_drafted.into()));
         let start = self.answer.text.len();
         self.answer.text += &split.answer;
         let generated =
@@ -77,7 +77,7 @@ impl Transcript {
             match verdict {
                 Verdict::Continue { hold } => held = held.max(hold),
                 Verdict::Stop { keep, finish: why, by } => {
-                    // The shortest text stands, but a plugin's halt is reported whatever else stopped.
+                    // The shortest text wins, but a plugin's halt is reported even if a stop string came with it.
                     if self.answer.stopped_by.is_none() && (by.is_some() || keep < kept) {
                         (finish, self.answer.stopped_by) = (Some(why), by);
                     }

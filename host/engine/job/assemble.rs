@@ -1,4 +1,5 @@
-//! From one prompt's rows to one capture's frames: pooling, `rows`, and the checks on values.
+//! Turns one prompt's readings into one capture's frames, with pooling and the checks on values. A reading holds
+//! the rows of a group of sites at one token.
 
 use std::sync::Arc;
 
@@ -52,7 +53,7 @@ impl Assembler {
         false
     }
 
-    /// The frame that the readings add up to, if they do.
+    /// Returns the pooled frame, or that of a `rows` capture. Returns None if each reading was a frame.
     pub fn finish(self, prompt: &Prompt) -> Option<(Origin, Arc<[f32]>)> {
         match self {
             Self::Each | Self::Pooling { count: 0, .. } => None,
@@ -95,7 +96,7 @@ pub fn check_finite(capture: &CapturePlan, row: usize, origin: &Origin, values: 
     }
 }
 
-/// A frame's values as `dtype` stores them.
+/// Rounds a frame's values to `dtype`. Fails if one is too large for it.
 pub fn round(capture: &CapturePlan, dtype: Dtype, origin: &Origin, values: Arc<[f32]>) -> Result<Arc<[f32]>, Fault> {
     if dtype == Dtype::F32 {
         return Ok(values);

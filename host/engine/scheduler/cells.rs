@@ -27,7 +27,7 @@ impl Cells {
         self.capacity = capacity;
     }
 
-    /// A cell that nobody holds yet. One must be free.
+    /// Returns a cell that no sequence holds. One must be free.
     pub fn take(&mut self) -> Cell {
         self.unused.pop().unwrap_or_else(|| {
             self.holders.push(0);

@@ -1,13 +1,16 @@
-//! Decides what each step decodes. Pure: it knows tokens, slots and cells, and no model.
+//! Decides what each step decodes (continuous batching with prefix caching). It knows no model.
 //!
-//! The prefix tree is implicit. Within a step, sequences that stand on the same cell and want the
-//! same token share a row. Across steps, a newcomer takes over the longest cached prefix that ends
-//! before the first row it wants, since a cached token yields no row.
+//! A *slot* is one of the session's sequence ids, and a *cell* is one token's entry in the KV cache. A sequence
+//! is *running* while it holds a slot.
+//!
+//! The prefix tree is implicit. Within a step, sequences whose last cell and next token are the same share a row.
+//! Across steps, a new sequence starts from the longest cached prefix that ends before the first row that it
+//! captures, since a cached token yields no row.
 //!
 //! Invariants, which `tests.rs` checks:
 //! - A sequence gets each position from its first wanted one exactly once, in order.
-//! - A row is shared only by sequences with the same tokens and marks up to it.
-//! - A block is computed in one step, and never cut.
+//! - A row is shared only by sequences with the same tokens and hashes up to it.
+//! - A block of media is computed in one step, and never cut.
 //! - Cached tokens are reused only by a sequence that is no deeper than they were computed.
 //! - The cache never overflows. When it is full the youngest sequence is evicted and later
 //!   recomputed, so the oldest always advances.
@@ -27,29 +30,29 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use self::cells::{Cell, Cells};
 pub use self::sequence::Sequence;
-use self::sequence::{Key, Resident};
+use self::sequence::{Key, RunningSequence};
 use self::turn::Turn;
 use super::TaskId;
 use super::site::Depth;
 use crate::llama::{Keep, Row, Token};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Limits {
-    /// Rows in a step. A block that starts within them may go beyond.
+pub struct Capacity {
+    /// The most rows in a step. A block of media that starts within them may go beyond.
     pub rows: usize,
-    /// The session's sequences.
+    /// The number of slots.
     pub slots: usize,
-    /// The cache's cells. No sequence may be longer.
+    /// The number of cells. No sequence may be longer.
     pub cells: usize,
     /// Whether sequences may share rows and cells.
     pub share: bool,
-    /// The length at which a sequence may start to lose its first cells.
+    /// The sliding window: the length at which a sequence may start to lose its first cells.
     pub window: usize,
 }
 
 /// A change to the cache, made before the step's decode.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Edit {
+pub enum CacheEdit {
     Truncate {
         slot: usize,
         length: usize,
@@ -74,22 +77,23 @@ pub struct Span {
     pub start: usize,
     /// The step's row for each position from `start`.
     pub rows: Vec<usize>,
-    /// The tokens of its last rows, if those are guesses.
+    /// The tokens of its last rows, if those are drafted.
     pub draft: Vec<Token>,
 }
 
+/// What one step decodes.
 #[derive(Debug)]
-pub struct Step {
-    pub edits: Vec<Edit>,
+pub struct SchedulerOutput {
+    pub edits: Vec<CacheEdit>,
     pub rows: Vec<Row>,
     /// For each row, a task that it belongs to and its position there, even if it is only recomputed.
     pub owners: Vec<(TaskId, usize)>,
     pub spans: Vec<Span>,
-    /// Its deepest member's.
+    /// The depth of its deepest sequence.
     pub depth: Depth,
 }
 
-impl Step {
+impl SchedulerOutput {
     fn push(&mut self, token: Token, owner: (TaskId, usize)) -> usize {
         let mut row = Row::new(token, 0, Keep::Cache);
         row.sequences.clear();
@@ -99,17 +103,16 @@ impl Step {
     }
 }
 
-/// The step being built.
-struct Building {
-    step: Step,
-    /// Its rows, by the cell before them, their key and their depth.
+struct StepBuilder {
+    step: SchedulerOutput,
+    /// The step's rows and their cells, by the cell before them, their key and their depth.
     tree: HashMap<(Option<Cell>, Key, Depth), (usize, Cell)>,
     turn: Turn,
-    /// The rows that each job has.
+    /// The number of rows that each job has in the step.
     taken: HashMap<u64, usize>,
 }
 
-impl Building {
+impl StepBuilder {
     fn is_full_for(&self, job: u64) -> bool {
         !self.turn.jobs.contains(&job)
             || self.step.rows.len() >= self.turn.rows
@@ -118,32 +121,32 @@ impl Building {
 }
 
 pub struct Scheduler {
-    limits: Limits,
+    capacity: Capacity,
     cells: Cells,
     free_slots: BTreeSet<usize>,
     /// Oldest first.
-    residents: Vec<Resident>,
+    running: Vec<RunningSequence>,
     /// The sequence that finished last, kept for its prefix.
-    donor: Option<Resident>,
-    /// By job.
+    last_finished: Option<RunningSequence>,
+    /// Each job's queue.
     waiting: BTreeMap<u64, VecDeque<Sequence>>,
-    /// Evicted while idle. They queue again when extended.
+    /// Sequences that were evicted while idle. They queue again when they are extended.
     parked: HashMap<TaskId, Sequence>,
     paused: BTreeSet<u64>,
     /// The job that found no slot or no cells in its last turn.
     starved: Option<u64>,
     last_turn: Option<Depth>,
-    edits: Vec<Edit>,
+    edits: Vec<CacheEdit>,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(capacity: Capacity) -> Self {
         Self {
-            limits,
-            cells: Cells::new(limits.cells),
-            free_slots: (0..limits.slots).collect(),
-            residents: Vec::new(),
-            donor: None,
+            capacity,
+            cells: Cells::new(capacity.cells),
+            free_slots: (0..capacity.slots).collect(),
+            running: Vec::new(),
+            last_finished: None,
             waiting: BTreeMap::new(),
             parked: HashMap::new(),
             paused: BTreeSet::new(),
@@ -153,7 +156,7 @@ impl Scheduler {
         }
     }
 
-    /// Pauses just these jobs.
+    /// Pauses these jobs and resumes all others.
     pub fn pause(&mut self, jobs: BTreeSet<u64>) {
         self.paused = jobs;
     }
@@ -162,9 +165,9 @@ impl Scheduler {
         self.paused.contains(&job)
     }
 
-    /// Queues sequences behind the others of their job, sorted so that common prefixes meet.
+    /// Queues sequences behind the others of their job, sorted so that those with a common prefix are neighbours.
     pub fn submit(&mut self, mut sequences: Vec<Sequence>) {
-        if self.limits.share {
+        if self.capacity.share {
             sequences.sort_by(|a, b| a.keys(0).cmp(b.keys(0)));
         }
         for sequence in sequences {
@@ -174,8 +177,8 @@ impl Scheduler {
 
     /// Appends tokens to an idle sequence.
     pub fn extend(&mut self, id: TaskId, tokens: &[Token]) {
-        if let Some(resident) = self.residents.iter_mut().find(|resident| resident.sequence.id == id) {
-            resident.sequence.tokens.extend(tokens);
+        if let Some(member) = self.running.iter_mut().find(|member| member.sequence.id == id) {
+            member.sequence.tokens.extend(tokens);
         } else if let Some(mut sequence) = self.parked.remove(&id) {
             sequence.tokens.extend(tokens);
             self.waiting.entry(id.job).or_default().push_front(sequence);
@@ -184,11 +187,11 @@ impl Scheduler {
 
     /// Forgets a sequence, in whatever state.
     pub fn finish(&mut self, id: TaskId) {
-        if let Some(index) = self.residents.iter().position(|resident| resident.sequence.id == id) {
-            let mut resident = self.residents.remove(index);
-            resident.settled = resident.cells.len();
-            let leaving = if self.limits.share { self.donor.replace(resident) } else { Some(resident) };
-            leaving.map(|resident| self.release(resident));
+        if let Some(index) = self.running.iter().position(|member| member.sequence.id == id) {
+            let mut member = self.running.remove(index);
+            member.cached = member.cells.len();
+            let leaving = if self.capacity.share { self.last_finished.replace(member) } else { Some(member) };
+            leaving.map(|member| self.release(member));
         } else if self.parked.remove(&id).is_none()
             && let Some(queue) = self.waiting.get_mut(&id.job)
         {
@@ -197,26 +200,32 @@ impl Scheduler {
     }
 
     /// The next step, or `None` if no sequence has tokens to feed. See [`turns`](Self::turns) for `pace`.
-    pub fn step(&mut self, pace: impl Fn(Depth) -> usize) -> Option<Step> {
-        self.residents.iter_mut().for_each(|resident| resident.settled = resident.cells.len());
+    pub fn step(&mut self, pace: impl Fn(Depth) -> usize) -> Option<SchedulerOutput> {
+        self.running.iter_mut().for_each(|member| member.cached = member.cells.len());
         self.turns(pace).into_iter().find_map(|turn| self.step_for(turn))
     }
 
-    fn step_for(&mut self, turn: Turn) -> Option<Step> {
-        let step = Step { edits: Vec::new(), rows: Vec::new(), owners: Vec::new(), spans: Vec::new(), depth: Depth(0) };
+    fn step_for(&mut self, turn: Turn) -> Option<SchedulerOutput> {
+        let step = SchedulerOutput {
+            edits: Vec::new(),
+            rows: Vec::new(),
+            owners: Vec::new(),
+            spans: Vec::new(),
+            depth: Depth(0),
+        };
         self.last_turn = Some(turn.depth);
         self.rebalance(&turn);
-        let mut building = Building { step, tree: HashMap::new(), turn, taken: HashMap::new() };
+        let mut builder = StepBuilder { step, tree: HashMap::new(), turn, taken: HashMap::new() };
         let mut index = 0;
-        while index < self.residents.len() {
-            index = self.feed(index, &mut building) + 1;
+        while index < self.running.len() {
+            index = self.feed(index, &mut builder) + 1;
         }
-        while self.admit(&building) {
-            self.feed(self.residents.len() - 1, &mut building);
+        while self.admit(&builder) {
+            self.feed(self.running.len() - 1, &mut builder);
         }
-        let mut step = Some(building.step).filter(|step| !step.rows.is_empty())?;
+        let mut step = Some(builder.step).filter(|step| !step.rows.is_empty())?;
         step.edits = self.take_edits();
-        if !self.limits.share {
+        if !self.capacity.share {
             order_by_slot(&mut step);
         }
         Some(step)
@@ -224,130 +233,126 @@ impl Scheduler {
 
     /// All the tokens of a sequence that holds a slot.
     pub fn tokens(&self, id: TaskId) -> &[Token] {
-        self.residents.iter().find(|resident| resident.sequence.id == id).map_or(&[], |it| &it.sequence.tokens)
+        self.running.iter().find(|member| member.sequence.id == id).map_or(&[], |it| &it.sequence.tokens)
     }
 
-    /// Adds guesses to spans of the step just made that reach their sequence's end, as far as there are
-    /// free cells. Each guess is a token of its sequence until it is rejected.
-    pub fn speculate(&mut self, step: &mut Step, drafts: impl IntoIterator<Item = (usize, Vec<Token>)>) {
+    /// Adds drafted tokens to those spans of the latest step that reach their sequence's end, as far as there are
+    /// free cells. A drafted token belongs to its sequence until it is rejected.
+    pub fn speculate(&mut self, step: &mut SchedulerOutput, drafts: impl IntoIterator<Item = (usize, Vec<Token>)>) {
         for (span, mut draft) in drafts {
             let id = step.spans[span].id;
-            let Some(resident) = self.residents.iter_mut().find(|it| it.sequence.id == id && it.sequence.is_idle())
-            else {
+            let Some(member) = self.running.iter_mut().find(|it| it.sequence.id == id && it.sequence.is_idle()) else {
                 continue;
             };
             draft.truncate(self.cells.free());
             for &token in &draft {
-                let (row, cell) = (step.push(token, (id, resident.cells.len())), self.cells.take());
-                step.rows[row].sequences.push(resident.slot);
+                let (row, cell) = (step.push(token, (id, member.cells.len())), self.cells.take());
+                step.rows[row].sequences.push(member.slot);
                 step.spans[span].rows.push(row);
                 self.cells.hold(cell);
-                resident.cells.push(cell);
+                member.cells.push(cell);
             }
-            resident.has_slid |= resident.cells.len() >= self.limits.window;
-            resident.sequence.tokens.extend(&draft);
-            resident.sequence.wanted_from += draft.len();
+            member.has_slid |= member.cells.len() >= self.capacity.window;
+            member.sequence.tokens.extend(&draft);
+            member.sequence.wanted_from += draft.len();
             step.spans[span].draft = draft;
         }
-        if !self.limits.share {
+        if !self.capacity.share {
             order_by_slot(step);
         }
     }
 
-    /// Takes back a sequence's last guesses, before anything else is done with it.
+    /// Takes back a sequence's last drafted tokens. Call it before anything else is done with the sequence.
     pub fn reject(&mut self, id: TaskId, count: usize) {
-        if let Some(resident) = self.residents.iter_mut().find(|resident| resident.sequence.id == id && count > 0) {
-            let length = resident.cells.len() - count;
-            self.cells.release(resident.cells.drain(length..));
-            resident.sequence.tokens.truncate(length);
-            resident.sequence.wanted_from = length;
-            self.edits.push(Edit::Reject { slot: resident.slot, length });
+        if let Some(member) = self.running.iter_mut().find(|member| member.sequence.id == id && count > 0) {
+            let length = member.cells.len() - count;
+            self.cells.release(member.cells.drain(length..));
+            member.sequence.tokens.truncate(length);
+            member.sequence.wanted_from = length;
+            self.edits.push(CacheEdit::Reject { slot: member.slot, length });
         }
     }
 
-    /// Adds as many of a resident's tokens to the step as fit. Returns its index afterwards.
-    fn feed(&mut self, mut index: usize, building: &mut Building) -> usize {
-        let Sequence { id, wanted_from, depth, .. } = self.residents[index].sequence;
+    /// Adds as many of a running sequence's tokens to the step as fit. Returns its index, which evictions may change.
+    fn feed(&mut self, mut index: usize, builder: &mut StepBuilder) -> usize {
+        let Sequence { id, wanted_from, depth, .. } = self.running[index].sequence;
         let mut span =
-            Span { id, slot: self.residents[index].slot, start: wanted_from, rows: Vec::new(), draft: Vec::new() };
-        while building.turn.jobs.contains(&id.job) {
-            let resident = &self.residents[index];
-            let is_full = match building.turn.is_paced && resident.is_streaming() {
-                true => building.step.rows.len() >= self.limits.rows,
-                false => building.is_full_for(id.job),
+            Span { id, slot: self.running[index].slot, start: wanted_from, rows: Vec::new(), draft: Vec::new() };
+        while builder.turn.jobs.contains(&id.job) {
+            let member = &self.running[index];
+            let is_full = match builder.turn.is_paced && member.is_streaming() {
+                true => builder.step.rows.len() >= self.capacity.rows,
+                false => builder.is_full_for(id.job),
             };
-            let position = resident.cells.len();
-            let Some((token, mark)) = resident.sequence.key(position) else { break };
-            let (key, block) =
-                ((resident.cells.last().copied(), (token, mark), depth), resident.sequence.block(position));
-            let (row, cell) = match building.tree.get(&key) {
+            let position = member.cells.len();
+            let Some((token, hash)) = member.sequence.key(position) else { break };
+            let (key, block) = ((member.cells.last().copied(), (token, hash), depth), member.sequence.block(position));
+            let (row, cell) = match builder.tree.get(&key) {
                 Some(&shared) => shared,
                 None if position == block.start && is_full => break,
                 None if !self.make_room(&mut index, block.end - position) => break,
                 None => {
-                    *building.taken.entry(id.job).or_default() += 1;
-                    let fresh = (building.step.push(token, (id, position)), self.cells.take());
-                    building.step.depth = building.step.depth.max(depth);
-                    building.tree.extend(self.limits.share.then_some((key, fresh)));
+                    *builder.taken.entry(id.job).or_default() += 1;
+                    let fresh = (builder.step.push(token, (id, position)), self.cells.take());
+                    builder.step.depth = builder.step.depth.max(depth);
+                    builder.tree.extend(self.capacity.share.then_some((key, fresh)));
                     fresh
                 }
             };
-            let resident = &mut self.residents[index];
-            building.step.rows[row].sequences.push(resident.slot);
-            span.rows.extend((resident.cells.len() >= wanted_from).then_some(row));
-            resident.cells.push(cell);
-            resident.has_slid |= resident.cells.len() >= self.limits.window;
+            let member = &mut self.running[index];
+            builder.step.rows[row].sequences.push(member.slot);
+            span.rows.extend((member.cells.len() >= wanted_from).then_some(row));
+            member.cells.push(cell);
+            member.has_slid |= member.cells.len() >= self.capacity.window;
             self.cells.hold(cell);
         }
-        self.residents[index].sequence.wanted_from += span.rows.len();
-        building.step.spans.extend(Some(span).filter(|span| !span.rows.is_empty()));
+        self.running[index].sequence.wanted_from += span.rows.len();
+        builder.step.spans.extend(Some(span).filter(|span| !span.rows.is_empty()));
         index
     }
 
-    /// Frees cells for the resident at `index`, which is kept up to date, at the cost of the
-    /// donor, of idle residents, or of younger ones. None of these is in the step yet.
+    /// Frees cells for the running sequence at `index`, and keeps `index` up to date. It evicts the sequence that
+    /// finished last, then idle ones, then younger ones. None of these is in the step yet.
     fn make_room(&mut self, index: &mut usize, cells: usize) -> bool {
         if self.cells.free() < cells {
-            self.drop_donor();
+            self.drop_finished();
         }
         while self.cells.free() < cells {
-            let youngest = Some(self.residents.len() - 1).filter(|youngest| youngest > index);
-            let Some(victim) = self.idle_resident().or(youngest) else { return false };
+            let youngest = Some(self.running.len() - 1).filter(|youngest| youngest > index);
+            let Some(victim) = self.idle_sequence().or(youngest) else { return false };
             *index -= usize::from(victim < *index);
             self.evict(victim);
         }
         true
     }
 
-    fn idle_resident(&self) -> Option<usize> {
+    fn idle_sequence(&self) -> Option<usize> {
         let rests = |sequence: &Sequence| sequence.is_idle() || self.is_paused(sequence.id.job);
-        self.residents
-            .iter()
-            .rposition(|resident| rests(&resident.sequence) && resident.settled == resident.cells.len())
+        self.running.iter().rposition(|member| rests(&member.sequence) && member.cached == member.cells.len())
     }
 
-    fn drop_donor(&mut self) {
-        self.donor.take().map(|donor| self.release(donor));
+    fn drop_finished(&mut self) {
+        self.last_finished.take().map(|last_finished| self.release(last_finished));
     }
 
     fn evict(&mut self, index: usize) {
-        let resident = self.residents.remove(index);
-        match self.release(resident) {
+        let member = self.running.remove(index);
+        match self.release(member) {
             sequence if sequence.is_idle() => drop(self.parked.insert(sequence.id, sequence)),
             sequence => self.waiting.entry(sequence.id.job).or_default().push_front(sequence),
         }
     }
 
-    fn release(&mut self, resident: Resident) -> Sequence {
-        self.cells.release(resident.cells);
-        self.free_slots.insert(resident.slot);
-        self.edits.push(Edit::Truncate { slot: resident.slot, length: 0 });
-        resident.sequence
+    fn release(&mut self, member: RunningSequence) -> Sequence {
+        self.cells.release(member.cells);
+        self.free_slots.insert(member.slot);
+        self.edits.push(CacheEdit::Truncate { slot: member.slot, length: 0 });
+        member.sequence
     }
 }
 
 /// Stateful memory can only batch consecutive slots, and MTP needs each sequence's rows together.
-fn order_by_slot(step: &mut Step) {
+fn order_by_slot(step: &mut SchedulerOutput) {
     let mut rows: Vec<_> = std::mem::take(&mut step.rows).into_iter().enumerate().collect();
     rows.sort_by_key(|(_, row)| row.sequences[0]);
     let mut moved_to = vec![0; rows.len()];

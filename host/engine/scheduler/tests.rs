@@ -23,23 +23,25 @@ struct Simulation {
 
 impl Simulation {
     /// Applies a step. Returns, for each row, the tokens up to and including it, and how deep it is valid.
-    fn apply(&mut self, step: &Step, limits: Limits, cases: &[Case]) -> Vec<(Vec<Key>, Depth)> {
+    fn apply(&mut self, step: &SchedulerOutput, capacity: Capacity, cases: &[Case]) -> Vec<(Vec<Key>, Depth)> {
         for edit in &step.edits {
             match *edit {
-                Edit::Truncate { slot, length } => {
+                CacheEdit::Truncate { slot, length } => {
                     assert!(!self.slid.remove(&slot) || length == 0);
                     self.slots.entry(slot).or_default().truncate(length);
                 }
-                Edit::Reject { slot, length } => self.slots.entry(slot).or_default().truncate(length),
-                Edit::Fork { from, to, length } => {
+                CacheEdit::Reject { slot, length } => self.slots.entry(slot).or_default().truncate(length),
+                CacheEdit::Fork { from, to, length } => {
                     let replaced = self.slots.insert(to, self.slots[&from][..length].to_vec());
                     assert!(
-                        limits.share && !self.slid.contains(&from) && replaced.is_none_or(|cells| cells.is_empty())
+                        capacity.share && !self.slid.contains(&from) && replaced.is_none_or(|cells| cells.is_empty())
                     );
                 }
             }
         }
-        assert!(step.rows.len() < limits.rows + BLOCK + step.spans.iter().map(|span| span.draft.len()).sum::<usize>());
+        assert!(
+            step.rows.len() < capacity.rows + BLOCK + step.spans.iter().map(|span| span.draft.len()).sum::<usize>()
+        );
         let mut computed = Vec::new();
         for (index, (row, &(owner, position))) in step.rows.iter().zip(&step.owners).enumerate() {
             let owner = &cases[owner.prompt as usize].sequence;
@@ -51,19 +53,19 @@ impl Simulation {
                     .all(|(at, row)| *row == (owner.id, at))
             );
             assert!(
-                row.sequences.iter().all(|&slot| slot < limits.slots) && (limits.share || row.sequences.len() == 1)
+                row.sequences.iter().all(|&slot| slot < capacity.slots) && (capacity.share || row.sequences.len() == 1)
             );
             let mut cells = self.slots.entry(row.sequences[0]).or_default().clone();
             assert!(row.sequences.iter().all(|&slot| *self.slots.entry(slot).or_default() == cells));
             let depth = cells.last().map_or(step.depth, |cell| cell.2.min(step.depth));
             self.rows += 1;
             assert_eq!(cells.len(), position);
-            cells.push((self.rows, (row.token, owner.marks.get(position).copied().unwrap_or(0)), depth));
-            self.slid.extend(row.sequences.iter().filter(|_| cells.len() >= limits.window));
+            cells.push((self.rows, (row.token, owner.hashes.get(position).copied().unwrap_or(0)), depth));
+            self.slid.extend(row.sequences.iter().filter(|_| cells.len() >= capacity.window));
             self.slots.extend(row.sequences.iter().map(|&slot| (slot, cells.clone())));
             computed.push((cells.iter().map(|cell| cell.1).collect(), depth));
         }
-        assert!(self.slots.values().flatten().map(|cell| cell.0).collect::<HashSet<_>>().len() <= limits.cells);
+        assert!(self.slots.values().flatten().map(|cell| cell.0).collect::<HashSet<_>>().len() <= capacity.cells);
         computed
     }
 }
@@ -84,19 +86,19 @@ impl Case {
 }
 
 /// Runs the cases to their end, and returns the number of rows decoded.
-fn check(mut limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: &[BTreeSet<u64>]) -> usize {
-    let (mut scheduler, mut simulation) = (Scheduler::new(limits), Simulation::default());
+fn check(mut capacity: Capacity, cases: &[Case], restart_at: Option<usize>, pauses: &[BTreeSet<u64>]) -> usize {
+    let (mut scheduler, mut simulation) = (Scheduler::new(capacity), Simulation::default());
     let mut live: HashMap<_, _> =
         cases.iter().map(|case| (case.sequence.id, (case.clone(), case.all_tokens()))).collect();
     for time in 0..100_000 {
         scheduler.submit(cases.iter().filter(|case| case.arrival == time).map(|case| case.sequence.clone()).collect());
         if restart_at == Some(time) && time % 2 == 1 {
             // The simulated cache has no size of its own, so it stands for the copy.
-            limits = Limits { slots: limits.slots + time / 4, cells: limits.cells + time, ..limits };
-            assert!(scheduler.fits(limits));
-            scheduler.resize(limits);
+            capacity = Capacity { slots: capacity.slots + time / 4, cells: capacity.cells + time, ..capacity };
+            assert!(scheduler.fits(capacity));
+            scheduler.resize(capacity);
         } else if restart_at == Some(time) {
-            scheduler.restart(limits);
+            scheduler.restart(capacity);
             simulation = Simulation { rows: simulation.rows, ..Simulation::default() };
         }
         let paused = pauses.get(time).cloned().unwrap_or_default();
@@ -108,10 +110,10 @@ fn check(mut limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: 
         if let Some(mut step) = step {
             // Guesses that are always wrong, for every third prompt.
             let guessing = (0..step.spans.len())
-                .filter(|&span| step.spans[span].id.prompt % 3 == 0 && live[&step.spans[span].id].0.sequence.grows);
+                .filter(|&span| step.spans[span].id.prompt % 3 == 0 && live[&step.spans[span].id].0.sequence.generates);
             let drafts = Vec::from_iter(guessing.map(|span| (span, vec![7, 7])));
             scheduler.speculate(&mut step, drafts);
-            let computed = simulation.apply(&step, limits, cases);
+            let computed = simulation.apply(&step, capacity, cases);
             for span in &step.spans {
                 let (case, tokens) = live.get_mut(&span.id).expect("only live sequences get rows");
                 assert!(is_due(case));
@@ -148,7 +150,15 @@ fn check(mut limits: Limits, cases: &[Case], restart_at: Option<usize>, pauses: 
 }
 
 fn plain(id: TaskId, tokens: Vec<Token>) -> Sequence {
-    Sequence { id, tokens, marks: Vec::new(), blocks: Vec::new(), wanted_from: 0, depth: Depth(0), grows: false }
+    Sequence {
+        id,
+        tokens,
+        hashes: Vec::new(),
+        media_blocks: Vec::new(),
+        wanted_from: 0,
+        depth: Depth(0),
+        generates: false,
+    }
 }
 
 fn cases() -> impl Strategy<Value = Vec<Case>> {
@@ -159,13 +169,13 @@ fn cases() -> impl Strategy<Value = Vec<Case>> {
             u64,
             (Vec<_>, usize, _, Vec<_>, _, _, u64),
         )| {
-            let (wanted_from, grows) = (wanted.min(tokens.len() - 1), !growth.is_empty());
+            let (wanted_from, generates) = (wanted.min(tokens.len() - 1), !growth.is_empty());
             let mut sequence =
-                Sequence { wanted_from, depth: Depth(depth), grows, ..plain(TaskId { job, prompt }, tokens) };
+                Sequence { wanted_from, depth: Depth(depth), generates, ..plain(TaskId { job, prompt }, tokens) };
             if media < 2 && sequence.tokens.len() > BLOCK {
                 sequence.tokens[1..=BLOCK].fill(-1);
-                sequence.marks = [vec![0], vec![media + 1; BLOCK], vec![0]].concat();
-                sequence.blocks.push(1..BLOCK + 1);
+                sequence.hashes = [vec![0], vec![media + 1; BLOCK], vec![0]].concat();
+                sequence.media_blocks.push(1..BLOCK + 1);
             }
             Case { sequence, growth, arrival }
         };
@@ -185,7 +195,7 @@ proptest! {
         pauses in vec(proptest::collection::btree_set(0..3u64, 0..3), 0..40),
     ) {
         let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
-        check(Limits { rows, slots, cells: longest + spare, share, window }, &cases, restart_at, &pauses);
+        check(Capacity { rows, slots, cells: longest + spare, share, window }, &cases, restart_at, &pauses);
     }
 
     #[test]
@@ -201,7 +211,7 @@ proptest! {
         };
         let cases: Vec<_> = (0..).zip(&prompts).map(case).collect();
         let prefixes: HashSet<_> = prompts.iter().flat_map(|tokens| (1..=7).map(|length| &tokens[..length])).collect();
-        prop_assert_eq!(check(Limits { rows, slots, cells: 200, share: true, window: usize::MAX }, &cases, None, &[]), prefixes.len());
+        prop_assert_eq!(check(Capacity { rows, slots, cells: 200, share: true, window: usize::MAX }, &cases, None, &[]), prefixes.len());
     }
 }
 
@@ -209,9 +219,9 @@ proptest! {
 fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
     let sequence = |job, prompt| {
         let (id, tokens) = (TaskId { job, prompt }, vec![prompt as Token]);
-        Sequence { grows: true, ..plain(id, tokens) }
+        Sequence { generates: true, ..plain(id, tokens) }
     };
-    let mut scheduler = Scheduler::new(Limits { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let mut scheduler = Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
     scheduler.submit((0..9).map(|prompt| sequence(0, prompt)).collect());
     let mut served = Vec::new();
     for time in 0..6 {
@@ -225,7 +235,7 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
 
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
-    let mut scheduler = Scheduler::new(Limits { rows: 16, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let mut scheduler = Scheduler::new(Capacity { rows: 16, slots: 4, cells: 1000, share: true, window: usize::MAX });
     scheduler.submit(vec![plain(TaskId { job: 0, prompt: 0 }, vec![1; 500])]);
     scheduler.step(|_| usize::MAX);
     scheduler.submit(vec![plain(TaskId { job: 1, prompt: 0 }, vec![2; 11])]);
@@ -236,9 +246,10 @@ fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
 #[test]
 fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_steps() {
     for (depth, expected) in [(1, [(1, 8), (9, 1), (1, 8), (9, 1)]), (9, [(9, 9); 4])] {
-        let mut scheduler = Scheduler::new(Limits { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+        let mut scheduler =
+            Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
         let (stream, long) = (TaskId { job: 1, prompt: 0 }, TaskId { job: 0, prompt: 0 });
-        scheduler.submit(vec![Sequence { grows: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
+        scheduler.submit(vec![Sequence { generates: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
         scheduler.step(|_| 8);
         scheduler.extend(stream, &[0]);
         scheduler.submit(vec![Sequence { depth: Depth(depth), ..plain(long, vec![2; 500]) }]);
@@ -253,9 +264,12 @@ fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_s
 
 #[test]
 fn a_shallow_newcomer_gets_a_slot_of_a_deep_job_that_holds_them_all() {
-    let mut scheduler = Scheduler::new(Limits { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
-    let deep =
-        |prompt| Sequence { grows: true, depth: Depth(9), ..plain(TaskId { job: 0, prompt }, vec![prompt as Token]) };
+    let mut scheduler = Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let deep = |prompt| Sequence {
+        generates: true,
+        depth: Depth(9),
+        ..plain(TaskId { job: 0, prompt }, vec![prompt as Token])
+    };
     scheduler.submit((0..9).map(deep).collect());
     let jobs = [0, 1, 2].map(|time| {
         scheduler.submit(Vec::from_iter((time == 1).then(|| plain(TaskId { job: 1, prompt: 0 }, vec![20]))));

@@ -10,18 +10,19 @@ use crate::engine::site::Depth;
 pub(super) struct Turn {
     pub depth: Depth,
     pub jobs: BTreeSet<u64>,
-    /// The most rows for all its jobs, and for one of them.
+    /// The most rows for all its jobs together.
     pub rows: usize,
+    /// The most rows for one job.
     pub share: usize,
-    /// Whether those are lowered for the sake of streams, whose own next tokens then go in regardless.
+    /// Whether these limits were lowered to keep streams going. The streams' own next tokens then go in regardless.
     pub is_paced: bool,
 }
 
 /// What a job could use of a step.
 #[derive(Clone, Copy)]
-struct Demand {
+struct JobDemand {
     rows: usize,
-    /// Its sequences that generate.
+    /// The number of its sequences that are generating.
     streams: usize,
     depth: Depth,
 }
@@ -37,14 +38,14 @@ impl Scheduler {
             let jobs = Vec::from_iter(demands.iter().filter(|(_, demand)| demand.depth == depth));
             let streams = jobs.iter().map(|(_, demand)| demand.streams).sum();
             let paced = if keeps_streams_going { pace(depth).max(1).saturating_add(streams) } else { usize::MAX };
-            let rows = self.limits.rows.min(paced);
+            let rows = self.capacity.rows.min(paced);
             let share = share(jobs.iter().map(|(_, demand)| demand.rows).collect(), rows);
             Turn {
                 depth,
                 jobs: jobs.iter().map(|(job, _)| **job).collect(),
                 rows,
                 share,
-                is_paced: rows < self.limits.rows,
+                is_paced: rows < self.capacity.rows,
             }
         };
         let mut depths = Vec::from_iter(BTreeSet::from_iter(demands.values().map(|demand| demand.depth)));
@@ -53,15 +54,15 @@ impl Scheduler {
         depths.into_iter().map(turn).collect()
     }
 
-    /// Those of the jobs that have work and are not paused.
-    fn demands(&self) -> BTreeMap<u64, Demand> {
-        let resident = self.residents.iter().map(|it| (&it.sequence, it.cells.len(), it.is_streaming()));
-        let waiting = self.waiting.values().flat_map(|queue| queue.iter().take(self.limits.rows));
+    /// The demands of the jobs that have work and are not paused.
+    fn demands(&self) -> BTreeMap<u64, JobDemand> {
+        let member = self.running.iter().map(|it| (&it.sequence, it.cells.len(), it.is_streaming()));
+        let waiting = self.waiting.values().flat_map(|queue| queue.iter().take(self.capacity.rows));
         let mut demands = BTreeMap::new();
-        for (sequence, fed, is_streaming) in resident.chain(waiting.map(|it| (it, 0, false))) {
+        for (sequence, fed, is_streaming) in member.chain(waiting.map(|it| (it, 0, false))) {
             if fed < sequence.tokens.len() && !self.is_paused(sequence.id.job) {
                 let demand =
-                    demands.entry(sequence.id.job).or_insert(Demand { rows: 0, streams: 0, depth: sequence.depth });
+                    demands.entry(sequence.id.job).or_insert(JobDemand { rows: 0, streams: 0, depth: sequence.depth });
                 demand.rows += sequence.tokens.len() - fed;
                 demand.streams += usize::from(is_streaming);
                 demand.depth = demand.depth.max(sequence.depth);
@@ -71,7 +72,7 @@ impl Scheduler {
     }
 }
 
-/// The most rows that one job may have: what modest jobs leave, divided among the rest.
+/// The most rows that one job may have: the rows that the small jobs leave, divided among the others.
 fn share(mut demands: Vec<usize>, mut rows: usize) -> usize {
     demands.sort_unstable_by(|a, b| b.cmp(a));
     while let Some(&least) = demands.last().filter(|&&least| least * demands.len() < rows) {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::lenient::{Named, or_default};
-use crate::plugin::Limits;
+use crate::plugin::PluginLimits;
 use crate::prompt::Columns;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -22,5 +22,5 @@ pub struct PluginSpec {
     pub files: Named<PathBuf>,
     /// What each instance may use.
     #[serde(default, deserialize_with = "or_default")]
-    pub limits: Limits,
+    pub limits: PluginLimits,
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde_json::Value as Json;
 use wasmtime::{Result, ensure, format_err};
 
-use crate::engine::WINDOW_PROMPTS;
+use crate::engine::CHUNK_PROMPTS;
 use crate::plugin::PluginLimits;
 
 const MAX_TEXT: usize = 1 << 20;
@@ -16,7 +16,7 @@ pub struct Attachments {
     limits: PluginLimits,
     /// The value for each unfinished prompt, by its number.
     values: HashMap<u64, Json>,
-    /// The bytes attached to each recent prompt. Finished prompts count too, since up to `WINDOW_PROMPTS` of them may
+    /// The bytes attached to each recent prompt. Finished prompts count too, since up to `CHUNK_PROMPTS` of them may
     /// wait in memory before they are written.
     sizes: BTreeMap<u64, u64>,
     in_memory: u64,
@@ -52,8 +52,7 @@ impl Attachments {
             .ok_or_else(|| format_err!("it attached JSON nested over {MAX_DEPTH} deep"))?;
 
         self.in_memory = self.in_memory + size - self.sizes.insert(prompt, size).unwrap_or(0);
-        while let Some(oldest) =
-            self.sizes.first_entry().filter(|oldest| prompt - oldest.key() >= WINDOW_PROMPTS as u64)
+        while let Some(oldest) = self.sizes.first_entry().filter(|oldest| prompt - oldest.key() >= CHUNK_PROMPTS as u64)
         {
             self.in_memory -= oldest.remove();
         }

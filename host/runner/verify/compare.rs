@@ -1,12 +1,19 @@
 //! Compares one prompt's answer and frames with the plain path's.
 
-use super::Seen;
-use crate::engine::{Answer, Finish, Frame, FramePhase, Plan};
+use crate::engine::{Answer, Finish, Frame, FramePhase, Outcome, Plan};
 use crate::llama::{Stage, Token};
 use crate::output::Verified;
+use crate::prompt::Record;
 
 /// The widest gap between two logits that counts as a tie, in units of the bound on a row's error.
 const TIE: f32 = 20.0;
+
+/// A prompt as a sink saw it.
+pub struct Seen {
+    pub record: Record,
+    pub outcome: Outcome,
+    pub frames: Vec<Frame>,
+}
 
 pub struct Comparison<'a> {
     pub plan: &'a Plan,
@@ -103,7 +110,7 @@ impl Comparison<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::{CapturePlan, Generation, Logprob, Origin, Outcome, Pick, Point, Site};
+    use crate::engine::{CapturePlan, Generation, Logprob, Origin, Pick, Point, Site};
     use crate::llama::{Chain, Model};
 
     const END: Token = 9;

@@ -5,23 +5,16 @@ mod compare;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use self::compare::Comparison;
-use super::{Error, LoadedModel};
-use crate::engine::{Collector, Dtype, Engine, EngineOptions, Fault, Frame, Hooks, Job, OnError, Outcome, Plan, Sink};
-use crate::llama::{CacheType, Kernels, Model, Precision};
+use self::compare::{Comparison, Seen};
+use super::{ActiveJob, CancelToken, Error, Event, Prepared, Runner, Scheduling};
+use crate::engine::{Dtype, EngineOptions, Fault, Frame, OnError, Outcome, Plan, Reuse, Sink};
+use crate::llama::{CacheType, Kernels, Precision};
 use crate::output::Verified;
-use crate::pipeline::{Pipeline, Resolved};
-use crate::prompt::{Prompt, Record};
+use crate::pipeline::Resolved;
+use crate::prompt::Prompt;
 
-/// The likeliest tokens among which a near-tie is looked for.
+/// Where two answers part, a near-tie is looked for among this many of the likeliest tokens.
 const RIVALS: usize = 20;
-
-/// A prompt as a sink saw it.
-pub struct Seen {
-    record: Record,
-    outcome: Outcome,
-    frames: Vec<Frame>,
-}
 
 /// A sink that keeps `wanted` of `total` prompts, evenly spread. For one that failed or has nothing to
 /// compare, it keeps the next.
@@ -81,8 +74,8 @@ impl Sink for Sample {
     }
 }
 
-/// The plain path with llama.cpp's own kernels, an `f32` cache and no flash attention. It shares as little with the run
-/// as can be.
+/// The settings of the plain path with llama.cpp's own kernels, an `f32` cache and no flash attention. They share as
+/// little as possible with the run, so that a fault in our kernels shows.
 fn reference_session(resolved: &Resolved) -> EngineOptions {
     EngineOptions {
         fast: Some(false),
@@ -97,8 +90,8 @@ fn reference_session(resolved: &Resolved) -> EngineOptions {
 }
 
 /// Fails before the run if it captures a tensor that the plain path will not have.
-pub fn check_sites(pipeline: &Pipeline, resolved: &Resolved, model: &Model) -> Result<(), Error> {
-    let graph = model.graph_for(reference_session(resolved).arithmetic(model))?;
+pub fn check_sites(Prepared { pipeline, resolved, loaded, .. }: &Prepared) -> Result<(), Error> {
+    let graph = loaded.model.graph_for(reference_session(resolved).arithmetic(&loaded.model))?;
     for capture in &resolved.plan.captures {
         if let Some(site) = capture.sites.iter().find(|site| site.check_in(graph).is_err()) {
             let message = format!("--verify runs without flash attention, and then there is no {}", site.label);
@@ -108,17 +101,24 @@ pub fn check_sites(pipeline: &Pipeline, resolved: &Resolved, model: &Model) -> R
     Ok(())
 }
 
-/// `parts` are fresh instances of the run's selectors and stop conditions.
-pub fn verify(resolved: &Resolved, loaded: &LoadedModel, parts: Hooks, found: Vec<Seen>) -> Result<Verified, Error> {
-    let mut engine = Engine::new(&loaded.model, reference_session(resolved))?;
+/// Runs the prompts that a [`Sample`] kept again, with fresh instances of the selectors and stop conditions.
+pub fn verify(
+    runner: &mut Runner,
+    prepared: &Prepared,
+    found: Vec<Seen>,
+    cancel: &CancelToken,
+) -> Result<Verified, Error> {
+    let Prepared { resolved, loaded, .. } = prepared;
     let mut plan = Plan { on_error: OnError::Skip, dtype: Dtype::F32, ..Plan::clone(&resolved.plan) };
     plan.generate.iter_mut().for_each(|generation| Arc::make_mut(generation).logprobs = Some(RIVALS));
-    let plugin_captures = parts.selectors.iter().map(|(capture, _)| *capture).collect();
-    let (collector, again) = Collector::new();
-    let mut job =
-        Job::new(plan.into(), &loaded.model, engine.context(), Hooks { sinks: vec![Box::new(collector)], ..parts });
-    job.run(&mut engine, found.iter().map(|seen| seen.record.clone()))?;
-    job.close()?;
+    let hooks = prepared.open_plugins(None)?.hooks;
+    let plugin_captures = hooks.selectors.iter().map(|(capture, _)| *capture).collect();
+
+    runner.use_engine(&loaded.model, &reference_session(resolved), &None)?;
+    let every_capture = Some(vec![true; plan.captures.len()]);
+    let mut active = ActiveJob::new(runner.workers()?, prepared, plan.into(), hooks, every_capture, cancel.clone());
+    // No later job needs this session, so it is freed with the job.
+    runner.workers = None;
 
     let stored = match resolved.plan.dtype {
         Dtype::F32 => 0.0,
@@ -131,9 +131,18 @@ pub fn verify(resolved: &Resolved, loaded: &LoadedModel, parts: Hooks, found: Ve
         is_end_of_generation: &|token| loaded.model.is_end_of_generation(token),
         verified: Verified { bound: loaded.model.tolerance() + stored, ..Verified::default() },
     };
-    for (found, (outcome, frames)) in found.iter().zip(again.try_iter()) {
-        comparison.add(found, &Seen { record: found.record.clone(), outcome, frames });
-    }
+    let (records, mut pending) = (found.iter().map(|seen| Ok(seen.record.clone())), found.iter());
+    let scheduling = Scheduling::Alone { reuse: Reuse::Identical, cap: None };
+    active.decode_records::<Error>(records, scheduling, &mut |event, _, _| {
+        if let Event::Finished(outcome, frames) = event
+            && let Some(found) = pending.next()
+        {
+            comparison.add(found, &Seen { record: found.record.clone(), outcome: *outcome, frames });
+        }
+        Ok(())
+    })?;
+    active.job.close()?;
+
     let mut verified = comparison.verified;
     let has_compared =
         if resolved.plan.captures.is_empty() { verified.diverged < verified.prompts } else { verified.rows > 0 };

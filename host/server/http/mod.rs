@@ -20,18 +20,14 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use self::reply::HangUp;
 use super::reload::Reloader;
 use super::{ApiError, Host};
 
 /// Connections beyond the queue's length, for refusals, monitoring and idle clients.
 const SPARE_CONNECTIONS: usize = 512;
-
-/// Closes the connection that a request came on.
-#[derive(Clone, Default)]
-struct HangUp(Arc<Notify>);
 
 /// Serves until `stop` returns, and then until the requests are finished, the time to drain is up,
 /// or it returns again.
@@ -68,13 +64,13 @@ pub async fn serve(
     }
 
     drop(listener);
-    tracing::info!("finishing {} jobs", host.settings.queue - host.queue.available_permits());
+    tracing::info!("finishing {} jobs", host.jobs());
     tokio::select! {
         () = graceful.shutdown() => {}
         () = tokio::time::sleep(host.settings.drain.0) => {}
         () = stop() => {}
     }
-    // That calls off their jobs, whose sinks still get to close.
+    // Closing the connections cancels their jobs, whose sinks still get to close.
     connections.shutdown().await;
     tokio::select! { _ = host.queue.acquire_many(host.settings.queue as u32) => {}, () = tokio::time::sleep(host.settings.drain.0) => {}, () = stop() => {} }
     Ok(())
@@ -82,10 +78,7 @@ pub async fn serve(
 
 fn routes(host: &Arc<Host>, reloader: Reloader) -> Router {
     let metrics = async |State(host): State<Arc<Host>>| {
-        (
-            [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-            host.metrics.render(&host),
-        )
+        ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], host.render_metrics())
     };
     Router::new()
         .route("/health", get(async || Json(json!({"status": "ok"}))))

@@ -10,14 +10,14 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::HangUp;
 use super::request::Fields;
+use crate::runner::{Event, large_stack_thread};
 use crate::server::ApiError;
 use crate::server::Host;
-use crate::server::job::{self, JobHandle, JobRequest, Update};
+use crate::server::job::{JobHandle, JobRequest};
 use crate::server::settings::RequestLimits;
 
 /// A whole answer goes out in pieces, so that a client that stops reading it is noticed.
@@ -37,6 +37,10 @@ pub struct Reply {
     hang_up: HangUp,
     runtime: Handle,
 }
+
+/// Closes the connection that a request came on.
+#[derive(Clone, Default)]
+pub struct HangUp(pub Arc<Notify>);
 
 struct Head {
     content_type: &'static str,
@@ -64,7 +68,7 @@ pub async fn answer(
 
     let permit = host.queue.clone().try_acquire_owned().map_err(|_| full())?;
 
-    let ((handle, interest), (head, headed), (pieces, mut written)) =
+    let ((handle, cancel_on_drop), (head, headed), (pieces, mut written)) =
         (JobHandle::new(limits), oneshot::channel(), mpsc::channel(4));
     let id = handle.id.clone();
     let (revision, runtime) = (String::new(), Handle::current());
@@ -79,7 +83,7 @@ pub async fn answer(
         hang_up,
         runtime,
     };
-    let spawned = job::thread("job").spawn(move || {
+    let spawned = large_stack_thread("job").spawn(move || {
         let worked = catch_unwind(AssertUnwindSafe(|| work(Fields::parse(&body)?, &handle, &mut reply)));
         // Before the answer ends, so that a client that sends its next request at once finds room.
         drop(permit);
@@ -94,7 +98,7 @@ pub async fn answer(
         }
     };
     let pieces = futures_util::stream::poll_fn(move |context| {
-        let _while_the_body_lives = &interest;
+        let _while_the_body_lives = &cancel_on_drop;
         written.poll_recv(context).map(|piece| piece.map(Ok::<_, Infallible>))
     });
     let mut response = Response::builder()
@@ -125,15 +129,15 @@ async fn read(mut body: Body, limits: RequestLimits) -> Result<Vec<u8>, ApiError
 }
 
 impl Reply {
-    /// Carries out an order, with `tell` turning its updates into the answer.
+    /// Runs a job, with `tell` turning its events into the response.
     pub fn run(
         &mut self,
         handle: &JobHandle,
-        order: JobRequest,
-        mut tell: impl FnMut(&mut Self, Update) -> Result<(), ApiError>,
+        job: JobRequest,
+        mut tell: impl FnMut(&mut Self, Event) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
-        self.revision = order.revision.id.clone();
-        handle.run(&self.host.clone(), order, &mut |update| tell(self, update))
+        self.revision = job.revision.id.clone();
+        handle.run(&self.host.clone().metrics, job, &mut |event| tell(self, event))
     }
 
     /// Sends a server-sent event. From the first one on, an error is an event too.

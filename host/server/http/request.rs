@@ -79,7 +79,7 @@ pub fn plan(
     limit_names: &[&str],
     limits: RequestLimits,
 ) -> Result<Plan, ApiError> {
-    let mut plan = Plan::clone(&revision.resolved.plan);
+    let mut plan = Plan::clone(&revision.prepared.resolved.plan);
     plan.prompts.media.max_rows = Some(limits.media_tokens);
     let Some(generation) = plan.generate.as_mut().map(Arc::make_mut) else { return Ok(plan) };
 
@@ -102,7 +102,7 @@ pub fn plan(
             let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
             seed.ok_or_else(|| ApiError::field("seed", "must be a whole number"))?
         }
-        None if revision.pipeline.draws_seed() => getrandom::u32().map_err(ApiError::internal)?.into(),
+        None if revision.prepared.pipeline.draws_seed() => revision.prepared.draw_seed()?,
         None => generation.seed,
     };
     add_stops(generation, fields)?;

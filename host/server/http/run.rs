@@ -17,9 +17,10 @@ use crate::engine::{Frame, FramePhase, Origin, Outcome, Step};
 use crate::output::{CaptureInfo, npy};
 use crate::plugin::Role;
 use crate::prompt::{Columns, Record};
+use crate::runner::Event;
 use crate::server::ApiError;
 use crate::server::Host;
-use crate::server::job::{JobHandle, JobRequest, Update};
+use crate::server::job::{JobHandle, JobRequest};
 use crate::server::revision::Revision;
 
 const NPZ: &str = "application/x-npz";
@@ -70,16 +71,17 @@ fn work(
     fields.finish()?;
 
     let mut head = json!({"revision": revision.id, "job": handle.id, "seed": plan.generate.as_ref().map(|it| it.seed)});
-    let order = JobRequest { revision: revision.clone(), plan, rows, with_frames: true };
+    let job = JobRequest { revision: revision.clone(), plan, rows, with_frames: true };
     if streams {
         head["captures"] = revision.saved().map(|(_, name, info)| (name, describe(info, Value::Null))).collect();
-        reply.run(handle, order, |reply, update| stream(&revision, &head, reply, update))?;
+        reply.run(handle, job, |reply, event| stream(&revision, &head, reply, event))?;
         return reply.event(Some("done"), json!({"revision": revision.id}));
     }
 
-    let mut whole = Whole { results: Vec::new(), arrays: vec![Default::default(); revision.resolved.captures.len()] };
-    reply.run(handle, order, |_, update| {
-        if let Update::Finished(outcome, frames) = update {
+    let mut whole =
+        Whole { results: Vec::new(), arrays: vec![Default::default(); revision.prepared.resolved.captures.len()] };
+    reply.run(handle, job, |_, event| {
+        if let Event::Finished(outcome, frames) = event {
             whole.add(&revision, *outcome, frames);
         }
         Ok(())
@@ -113,7 +115,7 @@ impl Whole {
     fn add(&mut self, revision: &Revision, outcome: Outcome, frames: Vec<Frame>) {
         self.results.push(outcome);
         for Frame { capture, origin, values } in frames {
-            revision.resolved.plan.dtype.encode(&values, &mut self.arrays[capture].0);
+            revision.prepared.resolved.plan.dtype.encode(&values, &mut self.arrays[capture].0);
             self.arrays[capture].1.push(origin);
         }
     }
@@ -152,9 +154,9 @@ impl Whole {
 }
 
 /// Each frame is sent once: with its token if it is sure to be kept, and else when its prompt is over.
-fn stream(revision: &Revision, head: &Value, reply: &mut Reply, update: Update) -> Result<(), ApiError> {
+fn stream(revision: &Revision, head: &Value, reply: &mut Reply, event: Event) -> Result<(), ApiError> {
     let is_judged = |capture| {
-        revision.pipeline.wiring().uses.iter().any(|it| it.role == Role::Selector && it.captures == [capture])
+        revision.prepared.pipeline.wiring().uses.iter().any(|it| it.role == Role::Selector && it.captures == [capture])
     };
     let is_live = |frame: &Frame| frame.origin.phase == FramePhase::Generated && !is_judged(frame.capture);
     let send = |reply: &mut Reply, frame: &Frame| {
@@ -164,16 +166,17 @@ fn stream(revision: &Revision, head: &Value, reply: &mut Reply, update: Update) 
         (event["capture"], event["data"]) = (name.into(), BASE64_STANDARD.encode(bytes).into());
         reply.event(Some("frame"), event)
     };
-    match update {
-        Update::Accepted => reply.event(Some("start"), head),
-        Update::Step(Step { prompt, token, text, thoughts, logprob, frames, finish, .. }) => {
+    match event {
+        Event::Started { .. } => reply.event(Some("start"), head),
+        Event::Step(Step { prompt, token, text, thoughts, logprob, frames, finish, .. }) => {
             let event = json!({"prompt": prompt, "token_id": token, "text": text, "thoughts": thoughts, "logprob": logprob, "finish": finish});
             reply.event(Some("token"), event)?;
             frames.iter().filter(|frame| is_live(frame)).try_for_each(|frame| send(reply, frame))
         }
-        Update::Finished(outcome, frames) => {
+        Event::Finished(outcome, frames) => {
             frames.iter().filter(|frame| !is_live(frame)).try_for_each(|frame| send(reply, frame))?;
             reply.event(Some("result"), json!(outcome))
         }
+        _ => Ok(()),
     }
 }

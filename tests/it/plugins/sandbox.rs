@@ -1,8 +1,8 @@
 //! A guest that misbehaves is contained, with a message that says how.
 
 use serde_json::json;
-use tapline::internal::Pipeline;
-use tapline::internal::{LoadedModel, Run as Runner};
+use tapline::runner::RunOptions;
+use tapline::{Pipeline, Runner};
 
 use super::*;
 
@@ -156,7 +156,7 @@ fn what_was_committed_before_a_failure_is_kept() {
 
 #[test]
 fn after_a_trap_the_next_job_in_the_process_works() {
-    let (work, mut loaded) = (work(), None);
+    let (work, mut runner) = (work(), Runner::new());
     let outcomes = ["[a, b]", "[a]"].map(|items| {
         let sets = [
             SINK.to_owned(),
@@ -164,10 +164,7 @@ fn after_a_trap_the_next_job_in_the_process_works() {
             format!("prompts.items={items}"),
         ];
         let pipeline = Pipeline::parse(&work.path("p.yaml"), &pipeline(), &sets).unwrap();
-        let loaded = loaded.get_or_insert_with(|| {
-            LoadedModel::new(pipeline.model(), &(std::sync::Arc::new(|_: tapline::models::Progress| {}) as _)).unwrap()
-        });
-        Runner::new(&pipeline, Some(&work.path(items))).unwrap().execute(loaded, |_| {}).is_ok()
+        runner.run(&pipeline, RunOptions { out: Some(work.path(items)), ..Default::default() }, |_| {}).is_ok()
     });
     assert_eq!(outcomes, [false, true]);
 }

@@ -10,10 +10,11 @@ use super::response::{
 use super::{records, sampling};
 use crate::engine::{Finish, Logprob, Outcome, Step};
 use crate::llama::Model;
+use crate::runner::Event;
 use crate::server::ApiError;
 use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
-use crate::server::job::{JobHandle, JobRequest, Update};
+use crate::server::job::{JobHandle, JobRequest};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -30,7 +31,7 @@ struct StreamOptions {
     include_obfuscation: Option<bool>,
 }
 
-/// Builds a response, or its chunks, from the job's updates.
+/// Builds a response, or its chunks, from the job's events.
 struct Responder {
     kind: Kind,
     model: Model,
@@ -67,7 +68,7 @@ struct Unsent {
 pub fn respond(kind: Kind, mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
-    let model = revision.loaded.model.clone();
+    let model = revision.prepared.loaded.model.clone();
     let mut plan = request::plan(&revision, &mut fields, &["max_tokens", "max_completion_tokens"], handle.limits)?;
     records::adapt_plan(&revision, &mut plan)?;
     let generation = plan.generate.as_mut().map(Arc::make_mut);
@@ -107,8 +108,8 @@ pub fn respond(kind: Kind, mut fields: Fields, handle: &JobHandle, reply: &mut R
     };
     let (choices, usage) = (vec![ChoiceState::default(); rows.len()], CompletionUsage::default());
     let mut responder = Responder { kind, model, header, streams, streams_usage, with_logprobs, n, choices, usage };
-    reply.run(handle, JobRequest { revision, plan, rows, with_frames: false }, |reply, update| {
-        responder.update(reply, update)
+    reply.run(handle, JobRequest { revision, plan, rows, with_frames: false }, |reply, event| {
+        responder.take_event(reply, event)
     })?;
     responder.finish(reply)
 }
@@ -143,20 +144,19 @@ fn refuse_unsupported(mut fields: Fields, n: usize) -> Result<(), ApiError> {
 }
 
 impl Responder {
-    fn update(&mut self, reply: &mut Reply, update: Update) -> Result<(), ApiError> {
-        let index = match update {
-            Update::Accepted if self.streams && self.kind == Kind::Chat => {
+    fn take_event(&mut self, reply: &mut Reply, event: Event) -> Result<(), ApiError> {
+        let index = match event {
+            Event::Started { .. } if self.streams && self.kind == Kind::Chat => {
                 return (0..self.choices.len()).try_for_each(|index| self.send_chunk(reply, Some(role_chunk(index))));
             }
-            Update::Accepted => return Ok(()),
-            Update::Step(step) => {
+            Event::Step(step) => {
                 let index = step.prompt as usize;
                 if !self.choices[index].add(step) {
                     return Ok(());
                 }
                 index
             }
-            Update::Finished(outcome, _) => {
+            Event::Finished(outcome, _) => {
                 let (index, usage) = (outcome.prompt as usize, &mut self.usage);
                 usage.prompt_tokens += if index.is_multiple_of(self.n) { outcome.usage.prompt } else { 0 };
                 usage.completion_tokens += outcome.usage.generated;
@@ -165,6 +165,7 @@ impl Responder {
                 self.choices[index].unsent.outcome = Some(outcome);
                 index
             }
+            _ => return Ok(()),
         };
         if self.streams {
             let choice = self.take_unsent(index);

@@ -6,10 +6,11 @@ use serde_json::json;
 use super::records;
 use super::response::{Embedding, EmbeddingList, EmbeddingUsage, Vector};
 use crate::engine::Dtype;
+use crate::runner::Event;
 use crate::server::ApiError;
 use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
-use crate::server::job::{JobHandle, JobRequest, Update};
+use crate::server::job::{JobHandle, JobRequest};
 
 pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
@@ -29,8 +30,8 @@ pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Res
     fields.finish()?;
 
     let (mut data, mut tokens) = (Vec::new(), 0);
-    reply.run(handle, JobRequest { revision: revision.clone(), plan, rows, with_frames: true }, |_, update| {
-        let Update::Finished(outcome, frames) = update else { return Ok(()) };
+    reply.run(handle, JobRequest { revision: revision.clone(), plan, rows, with_frames: true }, |_, event| {
+        let Event::Finished(outcome, frames) = event else { return Ok(()) };
         let [frame] = &frames[..] else {
             let found = format!("gives {} frames for input {}", frames.len(), outcome.prompt);
             return Err(ApiError::field(

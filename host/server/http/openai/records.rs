@@ -14,7 +14,7 @@ use crate::server::settings::RequestLimits;
 /// Fits a plan to the protocol, which has one answer for each prompt, no ids, and no way to fail only one prompt.
 /// A client's system message is joined to the pipeline's own.
 pub fn adapt_plan(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> {
-    if !revision.pipeline.variants().0.is_empty() {
+    if !revision.prepared.pipeline.variants().0.is_empty() {
         return Err(ApiError::field("model", "names a pipeline that makes several prompts of each row"));
     }
     if plan.prompts.window.is_some() {

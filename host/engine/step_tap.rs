@@ -1,34 +1,35 @@
-//! The engine's tap: steers and copies the rows that one step wants, and no others, and ends its passes early.
+//! The tap for one step. It applies interventions, copies the rows that tasks want, and ends each pass early.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Site;
+use super::matcher::{NodeMatcher, PassRows};
 use super::site::Depth;
-use super::steer::Nudge;
-use super::watch::{PassRows, Watch};
+use super::steer::Intervention;
 use crate::llama::{Address, Flow, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor};
 
 /// Sites that are read at the same token, and whose rows are laid end to end.
-pub(super) type Reader = Arc<[Site]>;
+pub(super) type SiteGroup = Arc<[Site]>;
 
 #[derive(Default)]
-pub(super) struct Router {
-    watch: Watch,
-    /// By the watch's numbers.
+pub(super) struct StepTap {
+    matcher: NodeMatcher,
+    /// Indexed by the matcher's numbers.
     tensors: Vec<Watched>,
-    /// For each reader, the watch's number for each of its sites.
+    /// For each group, the matcher's number for each of its sites.
     numbers: HashMap<*const Site, Vec<usize>>,
     /// The same for each steering.
-    steered: HashMap<*const Nudge, Vec<usize>>,
+    steered: HashMap<*const Intervention, Vec<usize>>,
     /// A row that several prompts share is read once.
     readings: HashMap<(*const Site, usize), usize>,
-    values: Vec<Vec<f32>>,
+    /// Each reading's values. They become a frame's values without another copy.
+    values: Vec<Arc<[f32]>>,
     exit: Option<usize>,
     pass: PassRows,
     offered: Option<usize>,
-    /// The pass is of media, whose embedding is an input of the graph. It is read with the first node that uses it.
+    /// Whether the pass is of media, whose embedding is an input of the graph and is read with the first node that uses it.
     awaits_input: bool,
     offered_input: Option<usize>,
     scratch: Vec<f32>,
@@ -41,7 +42,7 @@ pub(super) struct Router {
 struct Watched {
     name: String,
     layout: Option<Layout>,
-    copies: Vec<Copy>,
+    copies: Vec<RowCopy>,
     /// How many of `copies` are made.
     done: usize,
     /// In order of token, and for one token in the order to be applied.
@@ -52,49 +53,55 @@ struct Watched {
 
 struct Change {
     token: usize,
-    nudges: Arc<[Nudge]>,
+    interventions: Arc<[Intervention]>,
     index: usize,
 }
 
-/// From a token of the step to an offset in a reading.
+/// A row to copy: from a token of the step to an offset in a reading, which holds one group's rows for one token.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Copy {
+struct RowCopy {
     token: usize,
     reading: usize,
     offset: usize,
 }
 
-impl Router {
-    /// Asks for a reader's rows at the step's token number `token`. Returns the index of the
+impl StepTap {
+    /// Asks for a group's rows at the step's token number `token`. Returns the index of the
     /// reading in [`finish`](Self::finish)'s result.
-    pub fn want(&mut self, reader: &Reader, token: usize) -> usize {
-        if let Some(&reading) = self.readings.get(&(reader.as_ptr(), token)) {
+    pub fn want(&mut self, group: &SiteGroup, token: usize) -> usize {
+        if let Some(&reading) = self.readings.get(&(group.as_ptr(), token)) {
             return reading;
         }
-        if !self.numbers.contains_key(&reader.as_ptr()) {
-            self.reads_head |= reader.iter().any(|site| site.depth == Depth::FULL);
-            let numbers = reader.iter().map(|site| self.add(&site.address, Some(site.layout))).collect();
-            self.numbers.insert(reader.as_ptr(), numbers);
+        if !self.numbers.contains_key(&group.as_ptr()) {
+            self.reads_head |= group.iter().any(|site| site.depth == Depth::FULL);
+            let numbers = group.iter().map(|site| self.add(&site.address, Some(site.layout))).collect();
+            self.numbers.insert(group.as_ptr(), numbers);
         }
         let (reading, mut offset) = (self.values.len(), 0);
-        for (site, &number) in reader.iter().zip(&self.numbers[&reader.as_ptr()]) {
-            self.tensors[number].copies.push(Copy { token, reading, offset });
+        for (site, &number) in group.iter().zip(&self.numbers[&group.as_ptr()]) {
+            self.tensors[number].copies.push(RowCopy { token, reading, offset });
             offset += site.width();
         }
-        self.values.push(vec![0.0; offset]);
-        self.readings.insert((reader.as_ptr(), token), reading);
+        self.values.push(std::iter::repeat_n(0.0, offset).collect());
+        self.readings.insert((group.as_ptr(), token), reading);
         reading
     }
 
-    /// Changes the step's token number `token`, wherever a step of this depth computes it. Tokens must come in order.
-    pub fn steer(&mut self, nudges: &Arc<[Nudge]>, token: usize, keep: Keep, depth: Depth) {
-        if !self.steered.contains_key(&nudges.as_ptr()) {
-            let numbers = nudges.iter().map(|Nudge { site, .. }| self.add(&site.address, Some(site.layout))).collect();
-            self.steered.insert(nudges.as_ptr(), numbers);
+    /// Applies interventions to the step's token number `token`, at those sites that the step computes for it.
+    /// Tokens must come in order.
+    pub fn steer(&mut self, interventions: &Arc<[Intervention]>, token: usize, keep: Keep, depth: Depth) {
+        if !self.steered.contains_key(&interventions.as_ptr()) {
+            let numbers = interventions
+                .iter()
+                .map(|Intervention { site, .. }| self.add(&site.address, Some(site.layout)))
+                .collect();
+            self.steered.insert(interventions.as_ptr(), numbers);
         }
-        for (index, (Nudge { site, .. }, &number)) in nudges.iter().zip(&self.steered[&nudges.as_ptr()]).enumerate() {
+        for (index, (Intervention { site, .. }, &number)) in
+            interventions.iter().zip(&self.steered[&interventions.as_ptr()]).enumerate()
+        {
             if site.depth <= depth && (keep > Keep::Cache || !site.layout.kept_only) {
-                self.tensors[number].changes.push(Change { token, nudges: nudges.clone(), index });
+                self.tensors[number].changes.push(Change { token, interventions: interventions.clone(), index });
             }
         }
     }
@@ -109,7 +116,12 @@ impl Router {
         self.exit = Some(self.add(address, None));
     }
 
-    /// The readings, provided that every row was steered and copied.
+    /// Whether the last pass really ended at the exit: ggml offered no node after it.
+    pub fn has_left_early(&self) -> bool {
+        self.exit.is_some() && self.offered == self.exit
+    }
+
+    /// Returns the readings. Fails if any row was not steered or not copied.
     pub fn finish(self) -> Result<Vec<Arc<[f32]>>, TapError> {
         match self
             .tensors
@@ -117,12 +129,12 @@ impl Router {
             .find(|tensor| tensor.done < tensor.copies.len() || tensor.changed < tensor.changes.len())
         {
             Some(tensor) => Err(format!("the model did not compute `{}` for every token", tensor.name).into()),
-            None => Ok(self.values.into_iter().map(Arc::from).collect()),
+            None => Ok(self.values),
         }
     }
 
     fn add(&mut self, address: &Address, layout: Option<Layout>) -> usize {
-        let number = self.watch.add(address);
+        let number = self.matcher.add(address);
         if number == self.tensors.len() {
             self.tensors.push(Watched { name: address.name.clone(), ..Watched::default() });
         }
@@ -142,19 +154,19 @@ impl Router {
     }
 
     /// The copies out of a tensor that fall in this pass.
-    fn due(&self, number: usize) -> &[Copy] {
+    fn due(&self, number: usize) -> &[RowCopy] {
         let Watched { layout, copies, done, .. } = &self.tensors[number];
         let last = layout.and_then(|layout| self.pass.tokens(layout).last());
         &copies[*done..][..copies[*done..].partition_point(|copy| Some(&copy.token) <= last)]
     }
 }
 
-impl Tap for Router {
+impl Tap for StepTap {
     fn begin(&mut self, pass: Pass<'_>) {
         if pass.offset == 0 {
             self.tensors.iter_mut().for_each(|tensor| tensor.copies.sort_unstable());
         }
-        self.watch.rewind();
+        self.matcher.rewind();
         self.pass = PassRows::of(pass);
         self.awaits_input = pass.rows[0].media.is_some();
     }
@@ -162,8 +174,8 @@ impl Tap for Router {
     fn wants(&mut self, node: Node<'_>) -> bool {
         let input = node.source(0).filter(|source| self.awaits_input && source.op() == Op::NONE);
         self.offered_input =
-            input.and_then(|input| self.watch.offer_input(input)).filter(|&number| !self.due(number).is_empty());
-        self.offered = self.watch.offer(node).filter(|&number| self.exit == Some(number) || self.has_work(number));
+            input.and_then(|input| self.matcher.offer_input(input)).filter(|&number| !self.due(number).is_empty());
+        self.offered = self.matcher.offer(node).filter(|&number| self.exit == Some(number) || self.has_work(number));
         self.offered.or(self.offered_input).is_some()
     }
 
@@ -172,7 +184,7 @@ impl Tap for Router {
             self.copy(number, &input)?;
         }
         self.offered.map_or(Ok(()), |number| self.change(number, tensor).and_then(|()| self.copy(number, tensor)))?;
-        Ok(if self.offered.is_some() && self.exit == self.offered { Flow::Exit } else { Flow::Continue })
+        Ok(if self.has_left_early() { Flow::Exit } else { Flow::Continue })
     }
 
     fn end(&mut self) -> Result<(), TapError> {
@@ -181,7 +193,7 @@ impl Tap for Router {
     }
 }
 
-impl Router {
+impl StepTap {
     /// Fetches the stretch from the first row that changes to the last, and puts it back: one copy each way.
     fn change(&mut self, number: usize, tensor: &Tensor<'_>) -> Result<(), TapError> {
         let count = self.changes_due(number).len();
@@ -195,7 +207,7 @@ impl Router {
         self.scratch.clear();
         rows.read(first..=places[count - 1], &mut self.scratch)?;
         for (change, row) in due.iter().zip(places) {
-            change.nudges[change.index].apply(&mut self.scratch[(row - first) * layout.width..][..layout.width]);
+            change.interventions[change.index].apply(&mut self.scratch[(row - first) * layout.width..][..layout.width]);
         }
         watched.changed += count;
         Ok(rows.write(first, &self.scratch)?)
@@ -226,9 +238,9 @@ impl Router {
     }
 }
 
-/// Puts each of some equally wide rows where its copy says.
-fn scatter(copies: &[Copy], rows: &[f32], readings: &mut [Vec<f32>]) {
+/// Copies each of some equally wide rows to its place in a reading.
+fn scatter(copies: &[RowCopy], rows: &[f32], readings: &mut [Arc<[f32]>]) {
     for (copy, row) in copies.iter().zip(rows.chunks(rows.len() / copies.len())) {
-        readings[copy.reading][copy.offset..][..row.len()].copy_from_slice(row);
+        Arc::make_mut(&mut readings[copy.reading])[copy.offset..][..row.len()].copy_from_slice(row);
     }
 }

@@ -1,4 +1,4 @@
-//! Recognising chosen nodes as a pass goes by, and finding tokens' rows in them.
+//! Recognises chosen nodes of the graph while a pass runs, and finds each token's row in them.
 
 use std::collections::HashMap;
 
@@ -6,23 +6,23 @@ use crate::llama::{Address, Keep, Layout, Node, Op, Pass, Rows, TapError, Tensor
 
 type Path = Vec<(Op, usize)>;
 
-/// A set of addresses, each with a number.
+/// Matches the nodes of a pass against a set of addresses, each of which has a number.
 #[derive(Default)]
-pub(super) struct Watch {
+pub(super) struct NodeMatcher {
     by_path: Vec<(Path, HashMap<String, Named>)>,
     count: usize,
 }
 
 #[derive(Default)]
 struct Named {
-    /// How many nodes of this pass have fitted.
+    /// How many nodes of this pass have had this path and name.
     seen: usize,
-    /// Occurrence, and number.
+    /// Each wanted occurrence of the name, with its address's number.
     wanted: Vec<(usize, usize)>,
 }
 
-impl Watch {
-    /// The address's number, counted from 0 in the order first added.
+impl NodeMatcher {
+    /// Adds an address and returns its number, counted from 0 in the order first added.
     pub fn add(&mut self, address: &Address) -> usize {
         let known = self.by_path.iter().position(|(path, _)| *path == address.path);
         let path = known.unwrap_or_else(|| {
@@ -43,7 +43,7 @@ impl Watch {
         self.by_path.iter_mut().flat_map(|(_, names)| names.values_mut()).for_each(|named| named.seen = 0);
     }
 
-    /// The number of the next node of the pass, if it is watched.
+    /// Takes the next node of the pass. Returns its number if it is one of the addresses.
     pub fn offer(&mut self, node: Node<'_>) -> Option<usize> {
         self.count(node, usize::MAX)
     }

@@ -1,29 +1,29 @@
-//! A task inside the engine: what it wants of each step, and what follows from that step.
+//! A task inside the engine: the rows that it asks of each step, and the events and next token that follow from the step.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::generate::{Generator, Next, Sampled, Split};
-use super::router::Router;
 use super::scheduler::{Sequence, Span};
 use super::site::Depth;
+use super::step_tap::StepTap;
 use super::task::EventKind;
 use super::{Finish, Latency, Task};
 use crate::llama::{Error, Keep, Row, Session, Token};
 use crate::prompt::Placed;
 
-/// How much of a prompt the engine may leave out.
+/// Which parts of a prompt's computation the engine may skip.
 #[derive(Clone, Copy)]
 pub(super) struct Shortcuts {
-    /// The layers above its deepest row.
+    /// The layers above the deepest one that is captured.
     pub upper_layers: bool,
-    /// The tokens after its last row.
+    /// The tokens after the last one that is captured.
     pub later_tokens: bool,
 }
 
-pub(super) struct Running {
+pub(super) struct TaskState {
     pub task: Task,
-    /// The tokens that the scheduler has of it.
+    /// The number of its tokens that the scheduler has been given.
     pub length: usize,
     generator: Option<Generator>,
     /// A token that is being fed back, and is reported once its rows are read.
@@ -32,58 +32,66 @@ pub(super) struct Running {
     latency: Latency,
 }
 
-/// A reader's rows at a position, and where the router will have put them.
-pub(super) struct Wanted {
+/// A group's rows at a position, and their index among the step's readings.
+pub(super) struct PendingRead {
     position: usize,
-    reader: usize,
+    group: usize,
     reading: usize,
 }
 
 /// What the scheduler is to do with a task after a step.
-pub(super) enum Then {
+pub(super) enum NextAction {
     Wait,
     Extend(Vec<Token>),
     Finish,
 }
 
-/// What a step left behind.
-pub(super) struct Computed<'a> {
+/// The logits and the captured rows of one decode step.
+pub(super) struct StepResult<'a> {
     pub session: &'a Session,
     pub readings: &'a [Arc<[f32]>],
     pub context: usize,
     pub drafts: bool,
 }
 
-impl Running {
-    /// The task, and what the scheduler is to decode for it.
+impl TaskState {
+    /// Returns the task's state, and the sequence that the scheduler is to decode for it.
     pub fn new(task: Task, shortcuts: Shortcuts) -> (Self, Sequence) {
-        let grows = task.generate.is_some();
-        let depths = task.reads.iter().flat_map(|&(_, reader)| task.readers[reader].iter().map(|site| site.depth));
+        let generates = task.generate.is_some();
+        let depths = task.reads.iter().flat_map(|&(_, group)| task.groups[group].iter().map(|site| site.depth));
         // A prompt of which nothing is read must not make its step any deeper.
-        let shallowest = || task.readers.iter().flat_map(|reader| reader.iter().map(|site| site.depth)).min();
+        let shallowest = || task.groups.iter().flat_map(|group| group.iter().map(|site| site.depth)).min();
         let depth =
-            depths.max().or_else(shallowest).filter(|_| shortcuts.upper_layers && !grows).unwrap_or(Depth::FULL);
-        let length = match shortcuts.later_tokens && !grows {
+            depths.max().or_else(shallowest).filter(|_| shortcuts.upper_layers && !generates).unwrap_or(Depth::FULL);
+        let length = match shortcuts.later_tokens && !generates {
             true => task.reads.last().map_or(1, |&(position, _)| position + 1),
             false => task.tokens.len(),
         };
-        let blocks = Vec::from_iter(task.media.iter().map(Placed::positions).filter(|block| block.start < length));
-        let length = blocks.last().map_or(length, |block| block.end.max(length));
-        let marks = task.marks();
+        let media_blocks =
+            Vec::from_iter(task.media.iter().map(Placed::positions).filter(|block| block.start < length));
+        let length = media_blocks.last().map_or(length, |block| block.end.max(length));
+        let hashes = task.hashes();
         let wanted_from = task.reads.first().map_or(length - 1, |&(position, _)| position);
-        let sequence =
-            Sequence { id: task.id, tokens: task.tokens[..length].to_vec(), marks, blocks, wanted_from, depth, grows };
+        let sequence = Sequence {
+            id: task.id,
+            tokens: task.tokens[..length].to_vec(),
+            hashes,
+            media_blocks,
+            wanted_from,
+            depth,
+            generates,
+        };
         (Self { task, length, generator: None, unreported: None, started: None, latency: Latency::default() }, sequence)
     }
 
-    /// How many guesses could be of use after its latest token.
-    pub fn room_for_guesses(&self) -> usize {
+    /// The most drafted tokens that could be accepted after its latest token.
+    pub fn max_draft_tokens(&self) -> usize {
         self.generator.as_ref().map_or(0, Generator::room)
     }
 
-    /// Tells the router what it wants of its span, and keeps rows through the last layer as needed.
-    /// `last` is how far its last row goes even if nothing needs it.
-    pub fn route(&mut self, span: &Span, rows: &mut [Row], router: &mut Router, last: Keep) -> Vec<Wanted> {
+    /// Tells the tap which rows of its span to copy, and marks the rows that must go through the last layer.
+    /// `last` says how far the last token goes when nothing is sampled from it.
+    pub fn route(&mut self, span: &Span, rows: &mut [Row], tap: &mut StepTap, last: Keep) -> Vec<PendingRead> {
         self.started.get_or_insert_with(Instant::now);
         let (task, end) = (&self.task, span.start + span.rows.len());
         let mut keep = |position: usize, keep: Keep| {
@@ -96,52 +104,50 @@ impl Running {
         }
         let reads = &task.reads[task.reads.partition_point(|&(position, _)| position < span.start)..];
         let generated = self.unreported.iter().map(|sampled| sampled.position).chain(self.length..end);
-        let fed_back =
-            generated.flat_map(|position| task.generated_reads.iter().map(move |&reader| (position, reader)));
-        let want = |(position, reader): (usize, usize)| {
-            if task.readers[reader].iter().any(|site| site.layout.kept_only) {
+        let fed_back = generated.flat_map(|position| task.generated_reads.iter().map(move |&group| (position, group)));
+        let want = |(position, group): (usize, usize)| {
+            if task.groups[group].iter().any(|site| site.layout.kept_only) {
                 keep(position, Keep::State);
             }
-            Wanted { position, reader, reading: router.want(&task.readers[reader], span.rows[position - span.start]) }
+            PendingRead { position, group, reading: tap.want(&task.groups[group], span.rows[position - span.start]) }
         };
         reads.iter().copied().chain(fed_back).take_while(|&(position, _)| position < end).map(want).collect()
     }
 
     /// Reports what a step computed for it, and chooses its next token if it has reached its end.
     ///
-    /// A guess is accepted if it is the very token that the sampler then chooses, so drafts change
-    /// neither the distribution nor the random stream. Also returns how many guesses were not.
+    /// A drafted token is accepted if the sampler chooses that very token, so drafts change neither the
+    /// distribution nor the random stream. Also returns the number of drafted tokens that were rejected.
     pub fn advance(
         &mut self,
         span: &Span,
-        wanted: &[Wanted],
-        computed: &Computed,
+        wanted: &[PendingRead],
+        result: &StepResult,
         report: &mut impl FnMut(EventKind),
-    ) -> (Then, usize) {
-        let values = |wanted: &Wanted| computed.readings[wanted.reading].clone();
+    ) -> (NextAction, usize) {
+        let values = |wanted: &PendingRead| result.readings[wanted.reading].clone();
         for it in wanted.iter().filter(|it| it.position < self.task.tokens.len()) {
-            report(EventKind::Read { reader: it.reader, position: it.position, values: values(it) });
+            report(EventKind::Read { group: it.group, position: it.position, values: values(it) });
         }
-        let mut guesses = &span.draft[..];
+        let mut draft = &span.draft[..];
         loop {
             if let Some(sampled) = self.unreported.take() {
-                let reads =
-                    wanted.iter().filter(|it| it.position == sampled.position).map(|it| (it.reader, values(it)));
+                let reads = wanted.iter().filter(|it| it.position == sampled.position).map(|it| (it.group, values(it)));
                 report(EventKind::Token { reads: reads.collect(), sampled });
             }
-            let Some(&row) = span.rows.get(self.length - 1 - span.start) else { return (Then::Wait, 0) };
-            if computed.drafts && self.task.generate.is_some() && guesses.len() == span.draft.len() {
-                report(EventKind::Drafted(guesses.len()));
+            let Some(&row) = span.rows.get(self.length - 1 - span.start) else { return (NextAction::Wait, 0) };
+            if result.drafts && self.task.generate.is_some() && draft.len() == span.draft.len() {
+                report(EventKind::Drafted(draft.len()));
             }
-            let then = self.generate(row, guesses.first().copied(), computed, report).unwrap_or_else(|error| {
+            let then = self.generate(row, draft.first().copied(), result, report).unwrap_or_else(|error| {
                 report(EventKind::Failed(error.to_string()));
-                Then::Finish
+                NextAction::Finish
             });
-            let Then::Extend(tokens) = &then else { return (then, guesses.len()) };
+            let NextAction::Extend(tokens) = &then else { return (then, draft.len()) };
             self.length += tokens.len();
-            match guesses.split_first() {
-                Some((&guess, rest)) if tokens[..] == [guess] => guesses = rest,
-                _ => return (then, guesses.len()),
+            match draft.split_first() {
+                Some((&drafted, rest)) if tokens[..] == [drafted] => draft = rest,
+                _ => return (then, draft.len()),
             }
         }
     }
@@ -149,26 +155,26 @@ impl Running {
     fn generate(
         &mut self,
         row: usize,
-        guess: Option<Token>,
-        computed: &Computed,
+        drafted: Option<Token>,
+        result: &StepResult,
         report: &mut impl FnMut(EventKind),
-    ) -> Result<Then, Error> {
+    ) -> Result<NextAction, Error> {
         let Some(settings) = &self.task.generate else {
             report(EventKind::Done);
-            return Ok(Then::Finish);
+            return Ok(NextAction::Finish);
         };
         let is_first = self.generator.is_none();
         let generator = match &mut self.generator {
             Some(generator) => generator,
             none => {
-                let (model, number) = (computed.session.model(), self.task.id.prompt);
-                none.insert(Generator::new(settings.clone(), model, number, &self.task.tokens, computed.context)?)
+                let (model, number) = (result.session.model(), self.task.id.prompt);
+                none.insert(Generator::new(settings.clone(), model, number, &self.task.tokens, result.context)?)
             }
         };
         let next = if generator.is_full() {
             Next::End(Finish::Length, None)
         } else {
-            generator.next(computed.session.row_logits(row)?, guess)?
+            generator.next(result.session.row_logits(row)?, drafted)?
         };
         let is_full = generator.is_full();
         self.latency.total = self.started.map(|started| started.elapsed()).unwrap_or_default();
@@ -181,22 +187,22 @@ impl Running {
             Next::End(finish, logprob) => (finish, logprob),
             Next::Inject(tokens) => {
                 report(EventKind::Injected { position: self.length, tokens: tokens.clone() });
-                return Ok(Then::Extend(tokens));
+                return Ok(NextAction::Extend(tokens));
             }
             Next::Token(sampled) if !self.task.generated_reads.is_empty() => {
-                return Ok(Then::Extend(vec![self.unreported.insert(sampled).token]));
+                return Ok(NextAction::Extend(vec![self.unreported.insert(sampled).token]));
             }
             Next::Token(sampled) => {
                 let token = sampled.token;
                 report(EventKind::Token { sampled, reads: Vec::new() });
                 if !is_full {
-                    return Ok(Then::Extend(vec![token]));
+                    return Ok(NextAction::Extend(vec![token]));
                 }
                 (Finish::Length, None)
             }
         };
         let rest = self.generator.take().map_or_else(Split::default, Generator::finish);
         report(EventKind::Ended { finish, rest, logprob });
-        Ok(Then::Finish)
+        Ok(NextAction::Finish)
     }
 }

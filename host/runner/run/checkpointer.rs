@@ -1,36 +1,44 @@
-//! Keeps a run's folder such that the run can be carried on from it at any moment.
+//! Writes a run's checkpoints, so that the run can be resumed whenever it is stopped.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
-use super::Error;
-use crate::engine::{Engine, Job, JobError, Sink, Totals};
+use crate::engine::{Job, JobError, Outcome, Sink, Stats, Totals};
 use crate::output::{CaptureInfo, Checkpoint, Journal, Manifest, Reader, RunFolder, Writer};
 use crate::pipeline::Pipeline;
+use crate::runner::Error;
+
+/// What a run's folder holds, for the message that a failed run ends with.
+#[derive(Default)]
+pub struct Saved {
+    /// The number of prompts that succeeded and are in the run's files.
+    pub in_files: u64,
+    /// The number that resuming does not run again: those in the checkpoint's files and in its journal.
+    pub in_checkpoint: u64,
+    /// Whether the folder is an earlier process's, or a checkpoint has any finished prompt.
+    pub has_progress: bool,
+}
 
 pub struct Checkpointer<'a> {
     folder: &'a RunFolder,
-    /// Where this process took over.
+    /// The checkpoint from which this process started.
     pub start: Checkpoint,
+    saved: &'a mut Saved,
     writer: Arc<Mutex<Writer>>,
     journal: Option<Journal>,
+    /// The longest time between checkpoints. `None` if they are off.
     interval: Option<Duration>,
     began: Instant,
-    saved: Instant,
-    /// Whether a checkpoint has any finished prompt.
-    pub has_progress: bool,
-    /// The prompts that succeeded, in the files of the latest checkpoint.
-    pub kept: u64,
-    /// Those in its journal, which resuming does not run again either.
-    pub journalled: u64,
+    last_save: Instant,
     has_unsaved_steps: bool,
 }
 
-/// The captures as they are written. A sink's are all kept, since a new instance has to be shown them again.
-pub fn stored(pipeline: &Pipeline, manifest: &Manifest) -> IndexMap<String, CaptureInfo> {
-    let mut captures = manifest.captures.clone();
+/// Returns the captures as they are written. Those that a sink reads are stored even if they are not saved, since a
+/// resumed run must show them to a new instance of the sink.
+pub fn stored_captures(pipeline: &Pipeline, captures: &IndexMap<String, CaptureInfo>) -> IndexMap<String, CaptureInfo> {
+    let mut captures = captures.clone();
     for index in pipeline.wiring().sink_captures().filter(|_| pipeline.checkpoint().is_some()) {
         if let Some((name, info)) = captures.get_index_mut(index) {
             *info = info.replayable(name);
@@ -40,29 +48,31 @@ pub fn stored(pipeline: &Pipeline, manifest: &Manifest) -> IndexMap<String, Capt
 }
 
 impl<'a> Checkpointer<'a> {
-    /// Takes the folder back to `start`.
-    pub fn new(folder: &'a RunFolder, pipeline: &Pipeline, start: Checkpoint) -> Result<Self, Error> {
-        // First of all, so that even the earliest kill leaves the seed and the settings on record.
+    /// Cuts the folder's files back to the checkpoint `start`.
+    pub fn new(
+        folder: &'a RunFolder,
+        pipeline: &Pipeline,
+        start: Checkpoint,
+        saved: &'a mut Saved,
+    ) -> Result<Self, Error> {
+        // This comes first, so that even the earliest kill leaves the seed and the settings on record.
         folder.write_checkpoint(&start)?;
-        let mut writer = Writer::open(folder.path(), stored(pipeline, &start.manifest).values(), &start.lengths)?;
+        let captures = stored_captures(pipeline, &start.manifest.captures);
+        let mut writer = Writer::open(folder.path(), captures.values(), &start.lengths)?;
         if start.manifest.counts.prompts > 0 {
             writer.settle()?;
         }
         folder.reset()?;
-        let (has_progress, now) = (start.manifest.counts.prompts > 0 || start.journal > 0, Instant::now());
-        let (writer, interval) = (Arc::new(Mutex::new(writer)), pipeline.checkpoint());
-        let kept = start.manifest.counts.prompts.saturating_sub(start.manifest.counts.failed);
+        let (writer, interval, now) = (Arc::new(Mutex::new(writer)), pipeline.checkpoint(), Instant::now());
         Ok(Self {
             folder,
-            kept,
-            journalled: 0,
             start,
+            saved,
             writer,
             journal: None,
             interval,
             began: now,
-            saved: now,
-            has_progress,
+            last_save: now,
             has_unsaved_steps: false,
         })
     }
@@ -76,7 +86,10 @@ impl<'a> Checkpointer<'a> {
         if sinks.is_empty() || self.start.manifest.counts.prompts == 0 {
             return Ok(());
         }
-        let manifest = Manifest { captures: stored(pipeline, &self.start.manifest), ..self.start.manifest.clone() };
+        let manifest = Manifest {
+            captures: stored_captures(pipeline, &self.start.manifest.captures),
+            ..self.start.manifest.clone()
+        };
         for stored in Reader::of(self.folder.path(), manifest)? {
             let (mut outcome, frames) = stored?;
             let prompt = Arc::new(outcome.to_prompt());
@@ -101,49 +114,51 @@ impl<'a> Checkpointer<'a> {
             frames: captures.values().map(|info| info.shape[0]).collect(),
         });
         let next = self.start.manifest.first_prompt() + counts.prompts;
-        let restore = |outcome: crate::engine::Outcome, frames| match outcome.prompt >= next {
+        let restore = |outcome: Outcome, frames| match outcome.prompt >= next {
             true => Ok::<_, Error>(job.restore(outcome, frames)?),
             false => Ok(()),
         };
         self.journal = Some(Journal::open(self.folder, self.start.journal, restore)?);
-        self.journalled = job.saved_waiting();
+        self.saved.in_checkpoint += job.saved_waiting();
         Ok(())
     }
 
-    /// Makes a checkpoint at the end of each window, and inside one that takes long.
-    pub fn after_step(&mut self, job: &mut Job, engine: &Engine) -> Result<(), Error> {
-        let is_due = self.interval.is_some_and(|interval| job.is_done() || self.saved.elapsed() >= interval);
+    /// Makes a checkpoint at the end of each chunk, and inside one that takes long.
+    pub fn after_step(&mut self, job: &mut Job, stats: &Stats) -> Result<(), Error> {
+        let is_due = self.interval.is_some_and(|interval| job.is_done() || self.last_save.elapsed() >= interval);
         self.has_unsaved_steps = true;
-        if is_due { self.save(job, engine) } else { Ok(()) }
+        if is_due { self.save(job, stats) } else { Ok(()) }
     }
 
     /// Makes a checkpoint, unless they are off or no step has been made since the last.
-    pub fn save(&mut self, job: &mut Job, engine: &Engine) -> Result<(), Error> {
+    pub fn save(&mut self, job: &mut Job, stats: &Stats) -> Result<(), Error> {
         let is_of_use = self.interval.is_some() && std::mem::take(&mut self.has_unsaved_steps);
         let Some(journal) = self.journal.as_mut().filter(|_| is_of_use) else { return Ok(()) };
         job.save_waiting(|outcome, frames| Ok::<_, Error>(journal.append(outcome, frames)?))?;
         let journal = if job.is_done() { 0 } else { journal.settle()? };
-        let lengths = self.settle()?;
+        let lengths = self.sync_files()?;
         self.folder.write_checkpoint(&Checkpoint {
-            manifest: self.manifest(job, engine),
+            manifest: self.manifest(job, stats),
             lengths,
             journal,
-            window_end: job.window_end(),
+            window_end: job.chunk_end(),
         })?;
         self.journal.iter_mut().filter(|_| journal == 0).try_for_each(Journal::clear)?;
-        (self.kept, self.journalled) = (job.totals().prompts - job.totals().failed, job.saved_waiting());
-        (self.saved, self.has_progress) = (Instant::now(), self.has_progress || self.kept + self.journalled > 0);
+        self.saved.in_files = job.totals().prompts - job.totals().failed;
+        self.saved.in_checkpoint = self.saved.in_files + job.saved_waiting();
+        self.saved.has_progress |= self.saved.in_checkpoint > 0;
+        self.last_save = Instant::now();
         Ok(())
     }
 
     /// Makes the files valid and durable, and returns their lengths.
-    pub fn settle(&self) -> Result<Vec<u64>, Error> {
+    pub fn sync_files(&self) -> Result<Vec<u64>, Error> {
         Ok(self.writer.lock().unwrap_or_else(PoisonError::into_inner).settle()?)
     }
 
-    /// The manifest of all that has been done, by this process and by earlier ones.
-    pub fn manifest(&self, job: &Job, engine: &Engine) -> Manifest {
-        let (mut manifest, totals, stats) = (self.start.manifest.clone(), job.totals(), engine.stats());
+    /// Returns the manifest of all that has been done, by this process and by earlier ones.
+    pub fn manifest(&self, job: &Job, stats: &Stats) -> Manifest {
+        let (mut manifest, totals) = (self.start.manifest.clone(), job.totals());
         manifest.captures.values_mut().zip(&totals.frames).for_each(|(capture, &frames)| capture.shape[0] = frames);
         manifest.session = stats.session.clone().or(manifest.session);
         manifest.memory = manifest.memory.max(stats.memory);

@@ -3,53 +3,53 @@
 use std::sync::Arc;
 
 use super::assemble::Assembler;
-use super::sieve::Sieve;
+use super::filter::FrameFilter;
 use crate::engine::pick::position_in;
-use crate::engine::router::Reader;
 use crate::engine::steer::Steered;
+use crate::engine::step_tap::SiteGroup;
 use crate::engine::{CapturePlan, Fault, Pick, Plan, Selection, Selector, Tokens};
 use crate::llama::Model;
 use crate::prompt::Prompt;
 
-pub struct Chooser {
-    /// For each capture, and then for each steering.
+pub struct SelectorSet {
+    /// The selectors of each capture, and then those of each steering.
     pub selectors: Vec<Vec<Box<dyn Selector>>>,
-    pub readers: Arc<[Reader]>,
-    /// For each reader, its capture and the row of the frame at which it starts.
+    pub groups: Arc<[SiteGroup]>,
+    /// For each group, its capture and the row of the frame at which it starts.
     pub targets: Vec<(usize, usize)>,
     /// The index of the capture whose selectors failed last.
     pub failed_capture: Option<usize>,
 }
 
-/// What is wanted of one prompt.
+/// The tokens of one prompt that are captured and steered.
 #[derive(Default)]
-pub struct Choice {
-    /// Positions, in order, each with its reader.
+pub struct PromptSelection {
+    /// The positions to capture, in order, each with its group.
     pub reads: Vec<(usize, usize)>,
-    /// The readers that want each generated token.
+    /// The groups that capture every generated token.
     pub generated_reads: Vec<usize>,
-    /// For each capture.
+    /// One for each capture.
     pub assemblers: Vec<Assembler>,
-    /// For each capture, if its selectors judge by values.
-    pub sieves: Vec<Option<Sieve>>,
+    /// A filter for each capture whose selectors judge frames by their values.
+    pub filters: Vec<Option<FrameFilter>>,
     pub steered: Vec<Steered>,
 }
 
-impl Chooser {
+impl SelectorSet {
     /// `extra` are selectors beyond the plan's own, each with its index in `selectors`.
     pub fn new(plan: &Plan, extra: impl Iterator<Item = (usize, Box<dyn Selector>)>) -> Self {
         let boxed = |picks: &[Pick]| picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect();
-        let (mut selectors, mut readers, mut targets) = (Vec::<Vec<_>>::new(), Vec::new(), Vec::new());
+        let (mut selectors, mut groups, mut targets) = (Vec::<Vec<_>>::new(), Vec::new(), Vec::new());
         for (index, capture) in plan.captures.iter().enumerate() {
             match &capture.tokens {
                 Tokens::Selected { picks, .. } => {
                     selectors.push(boxed(picks));
-                    readers.push(capture.sites.clone());
+                    groups.push(capture.sites.clone());
                     targets.push((index, 0));
                 }
                 Tokens::PerRow => {
                     selectors.push(Vec::new());
-                    readers.extend(capture.sites.chunks(1).map(Reader::from));
+                    groups.extend(capture.sites.chunks(1).map(SiteGroup::from));
                     targets.extend((0..capture.sites.len()).map(|row| (index, row)));
                 }
             }
@@ -60,13 +60,13 @@ impl Chooser {
                 selectors.push(selector);
             }
         }
-        Self { selectors, readers: readers.into(), targets, failed_capture: None }
+        Self { selectors, groups: groups.into(), targets, failed_capture: None }
     }
 
-    pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Arc<Prompt>) -> Result<Choice, Fault> {
-        let mut choice = Choice::default();
+    pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Arc<Prompt>) -> Result<PromptSelection, Fault> {
+        let mut choice = PromptSelection::default();
         for (index, capture) in plan.captures.iter().enumerate() {
-            let (Selection { positions, generated }, sieve) = self
+            let (Selection { positions, generated }, filter) = self
                 .select(index, capture, model, prompt)
                 .inspect_err(|_| self.failed_capture = Some(index))
                 .map_err(within("capture", &capture.name))?;
@@ -74,7 +74,7 @@ impl Chooser {
             let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
             choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));
             choice.generated_reads.extend(generated.then_some(first));
-            choice.sieves.push(sieve);
+            choice.filters.push(filter);
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
         for (steering, selectors) in plan.steer.iter().zip(&mut self.selectors[plan.captures.len()..]) {
@@ -92,14 +92,14 @@ impl Chooser {
         Ok(choice)
     }
 
-    /// The selected positions in order or, for `rows`, each row's.
+    /// Returns the selected positions in order or, for a `rows` capture, the position of each row.
     fn select(
         &mut self,
         index: usize,
         capture: &CapturePlan,
         model: &Model,
         prompt: &Arc<Prompt>,
-    ) -> Result<(Selection, Option<Sieve>), Fault> {
+    ) -> Result<(Selection, Option<FrameFilter>), Fault> {
         let Tokens::Selected { skip_special, .. } = capture.tokens else {
             let positions = capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1)));
             return Ok((Selection { positions: positions.collect::<Result<_, _>>()?, generated: false }, None));
@@ -112,12 +112,12 @@ impl Chooser {
                 return Err(Fault::Prompt("every selected token is special, and `skip_special` is on".into()));
             }
         }
-        let sieve = selectors.iter().any(|selector| selector.reads_frames()).then(|| Sieve::new(selections));
-        Ok((Selection { positions, generated }, sieve))
+        let filter = selectors.iter().any(|selector| selector.reads_frames()).then(|| FrameFilter::new(selections));
+        Ok((Selection { positions, generated }, filter))
     }
 }
 
-/// All that some selectors pick, in order, and what each does.
+/// Returns the union of what some selectors pick, in order, and each one's own selection.
 fn union(selectors: &mut [Box<dyn Selector>], prompt: &Arc<Prompt>) -> Result<(Selection, Vec<Selection>), Fault> {
     let selections = selectors.iter_mut().map(|selector| selector.select(prompt)).collect::<Result<Vec<_>, _>>()?;
     let mut positions: Vec<_> = selections.iter().flat_map(|selection| &selection.positions).copied().collect();

@@ -1,19 +1,19 @@
-//! The frames of a capture whose selectors judge by values. They wait here, as computed, until the
-//! prompt's end, since a selector may yet drop any of them.
+//! Filters the frames of a capture whose selectors judge them by their values. The frames wait here, unrounded,
+//! until the prompt has finished, since a selector may still drop any of them.
 
 use std::sync::Arc;
 
-use super::store::Held;
+use super::store::StoredValues;
 use crate::engine::{Fault, Frame, FramePhase, Origin, Selection, Selector};
 use crate::prompt::Prompt;
 
-pub struct Sieve {
+pub struct FrameFilter {
     /// For each selector: what it picked, with positions in order, and which of those it has kept.
     votes: Vec<(Selection, Vec<usize>)>,
-    pub(super) waiting: Vec<(Origin, Held)>,
+    pub(super) waiting: Vec<(Origin, StoredValues)>,
 }
 
-impl Sieve {
+impl FrameFilter {
     pub fn new(selections: Vec<Selection>) -> Self {
         let vote = |mut selection: Selection| {
             selection.positions.sort_unstable();

@@ -1,51 +1,51 @@
-//! Hands prompts that are over to a job's sinks, and counts them.
+//! Gives finished prompts to a job's sinks, and counts them.
 
-use super::flight::{Flight, Shared, spill_fault};
+use super::prompt_state::{JobResources, PromptState, spill_fault};
 use crate::engine::{Drafted, Fault, Frame, Sink, Usage};
 
 /// What a job has handed to its sinks.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Totals {
-    /// Prompts, failed ones included.
+    /// The number of prompts, failed ones included.
     pub prompts: u64,
-    /// Failed prompts.
+    /// The number of prompts that failed.
     pub failed: u64,
-    /// Tokens.
+    /// The prompts' token counts, added up.
     pub usage: Usage,
     /// The times to each prompt's first token, added up.
     pub first_tokens: std::time::Duration,
-    /// How drafts fared.
+    /// The counts of speculative decoding, if it was used.
     pub draft: Option<Drafted>,
-    /// Frames, for each capture.
+    /// The number of frames of each capture.
     pub frames: Vec<u64>,
 }
 
-pub struct Outlet {
-    /// Each with whether it has failed, after which it is only closed.
+pub struct SinkSet {
+    /// Each sink, and whether it has failed. A sink that has failed gets no call but `close`.
     sinks: Vec<(Box<dyn Sink>, bool)>,
     pub totals: Totals,
 }
 
-impl Outlet {
+impl SinkSet {
     pub fn new(sinks: Vec<Box<dyn Sink>>, captures: usize) -> Self {
         let totals = Totals { frames: vec![0; captures], ..Totals::default() };
         Self { sinks: sinks.into_iter().map(|sink| (sink, false)).collect(), totals }
     }
 
-    /// When a sink fails, the others still get all of the prompt.
+    /// Gives a prompt to every sink. When one fails, the others still get all of the prompt.
     pub fn emit(
         &mut self,
-        Flight { prompt, mut outcome, frames, .. }: Flight,
-        shared: &mut Shared,
+        PromptState { prompt, mut outcome, frames, .. }: PromptState,
+        resources: &mut JobResources,
     ) -> Result<(), Fault> {
         let (counts, mut result) = (Vec::from_iter(frames.iter().map(|frames| frames.len() as u64)), Ok(()));
         for (capture, frames) in frames.into_iter().enumerate() {
             outcome
                 .frames
-                .insert(shared.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
+                .insert(resources.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
             for (origin, held) in frames {
                 // Half a prompt has gone out, so no sink can be given another.
-                let values = shared
+                let values = resources
                     .store
                     .take(held)
                     .inspect_err(|_| self.sinks.iter_mut().for_each(|(_, failed)| *failed = true));

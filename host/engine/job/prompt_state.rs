@@ -1,0 +1,210 @@
+//! The state of one prompt, from when it is added to a job until it is given to the sinks.
+
+use std::sync::Arc;
+
+use super::answer::Transcript;
+use super::assemble::{self, Assembler};
+use super::filter::FrameFilter;
+use super::selector_set::SelectorSet;
+use super::store::{FrameStore, StoredValues};
+use crate::engine::generate::Sampled;
+use crate::engine::task::EventKind;
+use crate::engine::{Fault, Frame, FramePhase, OnError, Origin, Outcome, Plan, Step, StopCondition, Tokens};
+use crate::llama::Model;
+use crate::prompt::Prompt;
+
+/// The plan, the hooks and the frame store, which all of a job's prompts use.
+pub struct JobResources {
+    pub plan: Arc<Plan>,
+    pub model: Model,
+    pub selector_set: SelectorSet,
+    pub stops: Vec<Box<dyn StopCondition>>,
+    pub store: FrameStore,
+}
+
+pub struct PromptState {
+    pub prompt: Arc<Prompt>,
+    pub outcome: Outcome,
+    /// One for each capture, until the prompt has finished.
+    pub assemblers: Vec<Assembler>,
+    pub filters: Vec<Option<FrameFilter>>,
+    /// For each capture, its frames so far. They are provisional until the prompt succeeds.
+    pub frames: Vec<Vec<(Origin, StoredValues)>>,
+    transcript: Transcript,
+    pub is_over: bool,
+    pub is_saved: bool,
+    has_notified: bool,
+}
+
+impl PromptState {
+    pub fn new(plan: &Plan, prompt: Arc<Prompt>) -> Self {
+        let mut outcome = Outcome {
+            prompt: prompt.record.number,
+            id: plan.prompts.id(&prompt.record.columns),
+            columns: prompt.record.columns.clone(),
+            prompt_token_ids: prompt.tokens.clone(),
+            prompt_tokens: prompt.pieces.clone(),
+            ..Outcome::default()
+        };
+        outcome.usage.prompt = prompt.tokens.len() as u64;
+        let frames = plan.captures.iter().map(|_| Vec::new()).collect();
+        let transcript = Transcript::new(plan.generate.as_ref().is_some_and(|it| it.logprobs.is_some()));
+        Self {
+            prompt,
+            outcome,
+            assemblers: Vec::new(),
+            filters: Vec::new(),
+            frames,
+            transcript,
+            is_over: false,
+            is_saved: false,
+            has_notified: false,
+        }
+    }
+
+    /// The state of a prompt that an earlier job finished and saved.
+    pub fn restored(plan: &Plan, prompt: Arc<Prompt>, outcome: Outcome) -> Self {
+        Self { outcome, is_over: true, is_saved: true, has_notified: true, ..Self::new(plan, prompt) }
+    }
+
+    /// Whether it has finished for good. A prompt whose error ended the job is tried again when the run is resumed.
+    pub fn is_final(&self, on_error: OnError) -> bool {
+        self.is_over && (self.is_saved || on_error == OnError::Skip || self.outcome.error.is_none())
+    }
+
+    /// Takes an event. If it moves generation on, returns the step.
+    pub fn handle(&mut self, event: EventKind, resources: &mut JobResources) -> Result<Option<Step>, Fault> {
+        let mut step = None;
+        match event {
+            EventKind::Read { group, position, values } => {
+                self.read(resources, group, assemble::origin_in(&self.prompt, position), values)?;
+            }
+            EventKind::Token { sampled, reads } => step = Some(self.token(resources, sampled, reads)?),
+            EventKind::Injected { position, tokens } => self.transcript.inject(position, tokens),
+            EventKind::Drafted(count) => self.transcript.answer.draft.get_or_insert_default().add(count as u64, 0),
+            EventKind::Latency(latency) => self.outcome.latency = latency,
+            EventKind::Ended { finish, rest, logprob } => {
+                self.transcript.answer.ending = logprob;
+                step = Some(self.transcript.end(&self.prompt, finish, rest, &mut resources.stops))
+            }
+            EventKind::Done => self.finish(resources)?,
+            EventKind::Failed(message) => return Err(Fault::Prompt(message)),
+        }
+        if step.as_ref().is_some_and(|step| step.finish.is_some()) {
+            self.finish(resources)?;
+            let answer = self.outcome.answer.insert(std::mem::take(&mut self.transcript.answer));
+            self.outcome.usage.generated = answer.token_ids.len() as u64;
+            self.outcome.usage.thinking = self.transcript.thinking_tokens;
+        }
+        Ok(step)
+    }
+
+    /// Tells the selectors and stop conditions that the prompt has finished, unless they have been told.
+    pub fn notify_finished(&mut self, resources: &mut JobResources) -> Result<(), Fault> {
+        if std::mem::replace(&mut self.has_notified, true) {
+            return Ok(());
+        }
+        let mut selectors = resources.selector_set.selectors.iter_mut().flatten();
+        selectors.try_for_each(|selector| selector.finish(&self.prompt, &mut self.outcome))?;
+        resources.stops.iter_mut().try_for_each(|stop| stop.finish(&self.prompt, &mut self.outcome))
+    }
+
+    /// Ends the prompt with an error, and drops its frames.
+    pub fn fail(&mut self, store: &mut FrameStore, message: String) -> Result<(), Fault> {
+        self.is_over = true;
+        self.outcome.error = Some(message);
+        self.assemblers.clear();
+        let waiting = self.filters.drain(..).flatten().flat_map(|filter| filter.waiting);
+        let mut frames = self.frames.iter_mut().flat_map(std::mem::take).chain(waiting);
+        frames.try_for_each(|(_, held)| store.take(held).map(drop)).map_err(spill_fault)
+    }
+
+    fn token(
+        &mut self,
+        resources: &mut JobResources,
+        sampled: Sampled,
+        reads: Vec<(usize, Arc<[f32]>)>,
+    ) -> Result<Step, Fault> {
+        let origin =
+            Origin::token(self.outcome.prompt, sampled.position, sampled.token, &sampled.piece, FramePhase::Generated);
+        let mut frames = Vec::new();
+        for (group, values) in reads {
+            let tokens = &resources.plan.captures[resources.selector_set.targets[group].0].tokens;
+            if !(matches!(tokens, Tokens::Selected { skip_special: true, .. })
+                && resources.model.is_control(sampled.token))
+            {
+                frames.extend(self.read(resources, group, origin.clone(), values)?);
+            }
+        }
+        self.transcript.push(&self.prompt, sampled, frames, &mut resources.stops)
+    }
+
+    /// Takes a group's rows. Returns them if they are a frame by themselves and the selectors keep it.
+    fn read(
+        &mut self,
+        resources: &mut JobResources,
+        group: usize,
+        origin: Origin,
+        values: Arc<[f32]>,
+    ) -> Result<Option<Frame>, Fault> {
+        let (capture, row) = resources.selector_set.targets[group];
+        assemble::check_finite(&resources.plan.captures[capture], row, &origin, &values)?;
+        let frame = Frame { capture, origin, values };
+        if let Some(filter) = &mut self.filters[capture] {
+            if !filter.keeps(&mut resources.selector_set.selectors[capture], &self.prompt, &frame)? {
+                return Ok(None);
+            }
+            filter
+                .waiting
+                .push((frame.origin.clone(), resources.store.put(frame.values.clone()).map_err(spill_fault)?));
+        } else {
+            self.assemble(resources, row, frame.clone())?;
+        }
+        Ok(matches!(self.assemblers[capture], Assembler::Each).then_some(frame))
+    }
+
+    fn assemble(&mut self, resources: &mut JobResources, row: usize, frame: Frame) -> Result<(), Fault> {
+        if self.assemblers[frame.capture].add(row, &frame.values) { self.commit(resources, frame) } else { Ok(()) }
+    }
+
+    /// Passes on those frames in a capture's filter that its selectors retain.
+    fn apply_filter(&mut self, resources: &mut JobResources, capture: usize) -> Result<(), Fault> {
+        let Some(filter) = &mut self.filters[capture] else { return Ok(()) };
+        let retained = filter.retained(&mut resources.selector_set.selectors[capture], &self.prompt)?;
+        let mut result = Ok(());
+        // After an error the rest are still taken, to free them.
+        for (origin, held) in std::mem::take(&mut filter.waiting) {
+            let values = resources.store.take(held).map_err(spill_fault)?;
+            if result.is_ok() && origin.position.is_some_and(|position| retained.binary_search(&position).is_ok()) {
+                result = self.assemble(resources, 0, Frame { capture, origin, values });
+            }
+        }
+        result
+    }
+
+    /// Commits the frames that needed the whole prompt.
+    fn finish(&mut self, resources: &mut JobResources) -> Result<(), Fault> {
+        (0..self.filters.len()).try_for_each(|capture| self.apply_filter(resources, capture))?;
+        for (capture, assembler) in std::mem::take(&mut self.assemblers).into_iter().enumerate() {
+            if let Some((origin, values)) = assembler.finish(&self.prompt) {
+                self.commit(resources, Frame { capture, origin, values })?;
+            }
+        }
+        self.is_over = true;
+        Ok(())
+    }
+
+    fn commit(
+        &mut self,
+        JobResources { plan, store, .. }: &mut JobResources,
+        Frame { capture, origin, values }: Frame,
+    ) -> Result<(), Fault> {
+        let values = assemble::round(&plan.captures[capture], plan.dtype, &origin, values)?;
+        self.frames[capture].push((origin, store.put(values).map_err(spill_fault)?));
+        Ok(())
+    }
+}
+
+pub fn spill_fault(error: std::io::Error) -> Fault {
+    Fault::part(format!("cannot keep frames in the temporary file: {error}"))
+}

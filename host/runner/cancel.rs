@@ -1,0 +1,28 @@
+//! Ending a job from another thread.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Error;
+
+/// Cancels the jobs that were given a clone of it. They return within about a tenth of a second, unless a sink or
+/// a plugin is busy, with an error for which [`Error::is_cancelled`] holds. The runner can be used again.
+#[derive(Debug, Clone, Default)]
+pub struct CancelToken(pub(crate) Arc<AtomicBool>);
+
+impl CancelToken {
+    /// Creates a token that has not been cancelled.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Cancels the jobs that have this token, and any that get it later.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Fails if the token has been cancelled.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+}

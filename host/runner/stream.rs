@@ -1,0 +1,137 @@
+//! Jobs whose results go to the caller instead of a run folder.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use super::run::SurveyedInput;
+use super::{ActiveJob, CancelToken, Error, Event, Prepared, Runner, Scheduling};
+use crate::engine::{Frame, Outcome, Plan, Reuse, Sink, Stats, Totals};
+use crate::output::RunFolder;
+use crate::pipeline::Pipeline;
+use crate::plugin::Role;
+use crate::prompt::Record;
+
+/// How [`Runner::stream`] runs a pipeline. End a literal with `..Default::default()`.
+#[derive(Default)]
+pub struct StreamOptions {
+    /// The input, in place of the pipeline's `prompts.file`, `items` and `limit`. The records are numbered anew
+    /// from 0, and are taken at most 2,048 at a time.
+    pub records: Option<Box<dyn Iterator<Item = Record> + Send>>,
+    /// Sinks that get every capture's frames, after the pipeline's own sinks.
+    pub sinks: Vec<Box<dyn Sink>>,
+    /// Ends the job early.
+    pub cancel: CancelToken,
+}
+
+/// What a job of [`Runner::stream`] did.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The counts of prompts, tokens and frames.
+    pub totals: Totals,
+    /// What the engine did.
+    pub stats: Stats,
+    /// The seed that it generated with, which was drawn for this job if the pipeline names none.
+    pub seed: Option<u64>,
+    /// The folder that the pipeline's sinks wrote to, if it has any.
+    pub dir: Option<PathBuf>,
+}
+
+/// A job without a run folder, as the host and [`Runner::stream`] start it.
+pub(crate) struct StreamJob {
+    pub active: ActiveJob,
+    seed: Option<u64>,
+    sink_folder: Option<RunFolder>,
+}
+
+impl Runner {
+    /// Runs a pipeline, and gives each token and each finished prompt to `on_event`.
+    ///
+    /// Nothing is written, except that the pipeline's sinks get a new folder under `output.dir`, or else under
+    /// `runs/NAME`. The job keeps the runner's session if that is large enough, so its values can differ by rounding
+    /// from those of a new runner.
+    pub fn stream(
+        &mut self,
+        pipeline: &Pipeline,
+        options: StreamOptions,
+        mut on_event: impl FnMut(Event),
+    ) -> Result<Summary, Error> {
+        Error::refuse_sweep(pipeline)?;
+        let StreamOptions { records, sinks, cancel } = options;
+        let own = records.is_none().then(|| SurveyedInput::read(pipeline)).transpose()?;
+        let prepared = self.prepare(pipeline)?;
+        let plan = prepared.resolved.plan.clone();
+        let total = own.as_ref().filter(|_| plan.prompts.window.is_none()).map(|own| own.survey.rows);
+        let records = own.iter().flat_map(SurveyedInput::records).chain(prepared.expand(records.into_iter().flatten()));
+
+        let mut job = self.start_stream(&prepared, &job_id(), plan.clone(), sinks, true, cancel)?;
+        on_event(Event::Started { total });
+        let decoded = job.active.decode_records::<Error>(
+            plan.prompts.prompts(&prepared.loaded.model, records),
+            Scheduling::Alone { reuse: Reuse::LargeEnough, cap: None },
+            &mut |event, _, _| {
+                on_event(event);
+                Ok(())
+            },
+        );
+        job.finish(decoded)
+    }
+
+    /// Runs a pipeline like [`stream`](Self::stream), and returns each prompt's result with its frames.
+    pub fn collect(&mut self, pipeline: &Pipeline) -> Result<Vec<(Outcome, Vec<Frame>)>, Error> {
+        let mut prompts = Vec::new();
+        self.stream(pipeline, StreamOptions::default(), |event| {
+            if let Event::Finished(outcome, frames) = event {
+                prompts.push((*outcome, frames));
+            }
+        })?;
+        Ok(prompts)
+    }
+
+    /// Starts a job of the pipeline that was last prepared. Its sinks write into a folder named `id`.
+    pub(crate) fn start_stream(
+        &self,
+        prepared: &Prepared,
+        id: &str,
+        plan: Arc<Plan>,
+        sinks: Vec<Box<dyn Sink>>,
+        with_frames: bool,
+        cancel: CancelToken,
+    ) -> Result<StreamJob, Error> {
+        let (pipeline, workers) = (&prepared.pipeline, self.workers()?);
+        let has_sinks = pipeline.wiring().uses.iter().any(|used| used.role == Role::Sink);
+        let dir = pipeline.output_dir().unwrap_or_else(|| Path::new("runs").join(pipeline.name())).join(id);
+        let mut sink_folder = has_sinks.then(|| RunFolder::create(&dir)).transpose()?;
+        let opened = prepared.open_plugins(sink_folder.as_ref().map(RunFolder::path));
+        let mut hooks = opened.inspect_err(|_| sink_folder.take().into_iter().for_each(RunFolder::discard))?.hooks;
+        hooks.sinks.extend(sinks);
+        // Frames that wait for earlier prompts, or for a selector's verdict, must not fill the memory.
+        hooks.spill = Some(Box::new(tempfile::spooled_tempfile(0)));
+
+        let reported = prepared.resolved.captures.values().map(|info| with_frames && info.file.is_some()).collect();
+        let seed = plan.generate.as_ref().map(|generation| generation.seed);
+        let active = ActiveJob::new(workers, prepared, plan, hooks, Some(reported), cancel);
+        Ok(StreamJob { active, seed, sink_folder })
+    }
+}
+
+impl StreamJob {
+    /// Closes the sinks. After a failure their folder stays as `ID.partial`, unless they were given no prompt.
+    pub fn finish<E: From<Error>>(&mut self, decoded: Result<(), E>) -> Result<Summary, E> {
+        let ActiveJob { job, stats, .. } = &mut self.active;
+        let (closed, folder) = (job.close().map_err(|error| Error::from(error).into()), self.sink_folder.take());
+        if let Err(error) = decoded.and(closed) {
+            folder.filter(|_| job.totals().prompts == 0).into_iter().for_each(RunFolder::discard);
+            return Err(error);
+        }
+        let dir = folder.map(RunFolder::finish).transpose().map_err(Error::from)?;
+        Ok(Summary { totals: job.totals().clone(), stats: stats.clone(), seed: self.seed, dir })
+    }
+}
+
+/// Makes a name for a job from the time and a counter that starts at a random number.
+pub fn job_id() -> String {
+    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| getrandom::u32().map_or(0, u64::from).into());
+    format!("{}-{:08x}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"), NEXT.fetch_add(1, Ordering::Relaxed))
+}
