@@ -136,6 +136,10 @@ pub(super) unsafe fn prepare_node(node: *mut sys::ggml_tensor, precision: Precis
         if kernels == Kernels::Tapline {
             bypass_casts(node);
             shim::tl_choose_kernel(node);
+            if (*node).op != shim::tl_node_op(node) && (*node).flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0 {
+                let kind = if shim::tl_node_op(node) == sys::GGML_OP_MUL_MAT { "product" } else { "attention" };
+                tracing::trace!("tapline's {kind} kernel computes `{}`", super::Node(&*node).name());
+            }
         }
     }
 }

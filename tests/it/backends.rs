@@ -128,6 +128,31 @@ fn a_pass_in_which_the_gpu_only_logs_a_failure_fails() {
 }
 
 #[test]
+fn when_a_worker_fails_its_jobs_end_with_the_cause_and_the_next_job_gets_right_rows() {
+    let mut work = Work::with_tiny_model().with_mock_gpus(&[GIB]);
+    work.set_env("MOCK_FAIL_IF", work.path("broken").to_str().unwrap());
+    let yaml = "model: {source: ../tiny.gguf}\ncapture: {x: {layers: [0, 1], tokens: prompt}}\n";
+    work.write("served/read.yaml", yaml);
+    work.write("served/chat.yaml", format!("{yaml}generate: {{sampler: [{{logit_bias: {{a: 99}}}}, greedy]}}"));
+    let (expected, host) = (on_cpu(&work, TINY, &[]).array("x"), work.serve());
+    let read = || host.run("read", json!({"prompts": ["abab", "abab abba", "b"]}));
+
+    let mut streams = [0, 1].map(|_| host.stream("chat", json!({"prompts": vec!["q"; 200]})));
+    streams.iter_mut().for_each(|events| assert!(events.any(|(name, _)| name == "token")));
+    work.write("broken", "");
+    for events in streams {
+        let (name, event) = events.last().unwrap();
+        assert_eq!(name, "error");
+        assert_mentions(event["error"]["message"].as_str().unwrap(), &["command buffer failed"]);
+    }
+    assert_mentions(&read().error(500), &["command buffer failed"]);
+
+    fs::remove_file(work.path("broken")).unwrap();
+    assert_equal(crate::host::array(&read().json(200)["captures"]["x"]).view(), expected.view());
+    host.wait_for("the jobs' end", || (host.metric("jobs"), host.metric("sequences")) == (0, 0));
+}
+
+#[test]
 fn cuda_is_waited_for_once_a_pass_unless_rows_are_changed() {
     let capture = "capture: {x: {layers: all, tokens: all}, y: {point: mlp_out, layers: all, tokens: all}}";
     let yaml = format!("model: {{source: tiny.gguf}}\nprompts: {{items: [abab, b]}}\n{capture}");

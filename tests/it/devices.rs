@@ -78,6 +78,7 @@ fn a_gpu_gives_the_cpus_rows_and_exits_early_only_when_it_has_every_layer() {
         let (manifest, is_whole) = (run.manifest(), layers == 4);
         assert_eq!(manifest["device"], format!("{device}{}", if is_whole { "" } else { ", CPU" }));
         assert_eq!(manifest["model"]["gpu_layers"], layers);
+        // The manifest says so only if ggml computed no node after the exit.
         assert_eq!(manifest["fast_paths"]["early_exit"], is_whole);
     }
 }

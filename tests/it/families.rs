@@ -23,6 +23,13 @@ fn fast_equals_plain(work: &Work, capture: &str) -> Json {
     fast.manifest()
 }
 
+/// The number of parts into which llama.cpp says that it cuts the graph between devices.
+fn graph_splits(work: &mut Work) -> usize {
+    work.set_env("TAPLINE_LOG", "llama_cpp=debug");
+    let log = work.try_run(PIPELINE, &["prompts.items=[a prompt]"]).stderr;
+    log.rsplit_once("splits = ").unwrap().1.split([',', ' ']).next().unwrap().parse().unwrap()
+}
+
 fn work_with(architecture: &'static str) -> Work {
     let work = Work::new();
     let model = if architecture == "gemma4-extras" { Tiny::gemma4_with_extras() } else { Tiny::new(architecture) };
@@ -47,12 +54,12 @@ fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
         ("qwen35", false),
         ("mamba", false),
     ] {
-        let work = work_with(architecture);
+        let mut work = work_with(architecture);
         let manifest = fast_equals_plain(&work, "capture.x.layers=[0, 1]");
         let paths = &manifest["fast_paths"];
-        // A GPU that leaves a recurrent block's operations to the CPU splits the graph.
-        let may_split = !prefix_tree && manifest["device"] != "CPU";
-        let early_exit = split().is_none() && (!may_split || paths["early_exit"] == true);
+        // A GPU adds one split, for the embedding. If it leaves other operations to the CPU, a pass cannot end early.
+        let early_exit =
+            split().is_none() && graph_splits(&mut work) == if manifest["device"] == "CPU" { 1 } else { 2 };
         assert_eq!(
             *paths,
             json!({"early_exit": early_exit, "packing": true, "prefix_tree": prefix_tree}),

@@ -10,14 +10,21 @@ const PIPELINE: &str = "model: {source: tiny.gguf, device: cpu}\ncapture: {x: {l
 #[test]
 fn attention_equals_ggmls_on_each_family_however_threads_share_it() {
     let prompts = id_prompts(&[3, 40, 41, 90].map(|length| [ids(1, length), ids(length, 2)].concat()));
-    let work = Work::new();
-    // Ours must leave Gemma 2's cap on scores and Refact's ALiBi to ggml.
+    let mut work = Work::new();
+    work.set_env("TAPLINE_LOG", "tapline::llama=trace");
     for architecture in ["llama", "qwen3", "gemma2", "gemma3", "gemma4", "qwen35", "refact"] {
         Tiny::new(architecture).set("gemma2.attn_logit_softcapping", Value::F32(0.5)).write(&work.path("tiny.gguf"));
-        let run = |session: &str| work.run(PIPELINE, &[&prompts, &format!("session={{{session}}}")]).array("x");
-        let expected = run("kernels: stock");
+        let run = |session: &str| {
+            let exit = work.try_run(PIPELINE, &[&prompts, &format!("session={{{session}}}")]);
+            (exit.stderr.contains("tapline's attention kernel computes"), work.finished(exit).array("x"))
+        };
+        let (is_ours, expected) = run("kernels: stock");
+        assert!(!is_ours);
         for session in ["threads: 1", "threads: 2, ubatch: 5", "cache_type: f16"] {
-            assert_equal(run(session).view(), expected.view());
+            let (is_ours, found) = run(session);
+            // Ours must leave Gemma 2's cap on scores and Refact's ALiBi to ggml.
+            assert_eq!(is_ours, !["gemma2", "refact"].contains(&architecture), "{architecture}, {session}");
+            assert_equal(found.view(), expected.view());
         }
     }
 }

@@ -104,8 +104,9 @@ fn steered_and_plain_requests_share_a_batch_and_an_edited_vector_is_reloaded() {
     let read = "model: {source: ../tiny.gguf}\ncapture: {x: {layers: all}}\n";
     let steer = "steer: {v: {vector: ../first.npy, layers: 0}}\n";
     let endless = "generate: {sampler: [{logit_bias: {a: 99}}, greedy]}";
-    work.write("served/plain.yaml", read);
-    work.write("served/steered.yaml", format!("{read}{steer}"));
+    // Only jobs that need the same layers share a batch, so all of these generate.
+    work.write("served/plain.yaml", format!("{read}generate: {{max_tokens: 1}}"));
+    work.write("served/steered.yaml", format!("{read}{steer}generate: {{max_tokens: 1}}"));
     work.write("served/long.yaml", format!("{read}{steer}{endless}"));
     let alone = |name: &str| {
         work.open(work.ok(&format!("run served/{name}.yaml --set prompts.items=[abab,ab]")).trim()).array("x")
@@ -114,11 +115,12 @@ fn steered_and_plain_requests_share_a_batch_and_an_edited_vector_is_reloaded() {
     let served =
         |name| crate::host::array(&host.run(name, json!({"prompts": ["abab", "ab"]})).json(200)["captures"]["x"]);
     assert_different(expected[0].1.view(), expected[1].1.view());
-    while host.metric("shared_steps_total") < 2 {
+    host.wait_for("two steps that serve several jobs", || {
         let mut events = host.stream("long", json!({"prompts": ["abab", "abab", "ab"]}));
         events.find(|(name, _)| name == "token").unwrap();
         expected.iter().for_each(|(name, rows)| assert_equal(served(name).view(), rows.view()));
-    }
+        host.metric("shared_steps_total") >= 2
+    });
     std::fs::copy(work.path("second.npy"), work.path("first.npy")).unwrap();
     host.post("/v1/reload", json!({})).json(200);
     assert_equal(served("steered").view(), alone("steered").view());

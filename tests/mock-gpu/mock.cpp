@@ -5,6 +5,7 @@
 // MOCK_BACKEND  The backend's name. Default: CUDA.
 // MOCK_TAKEN    The bytes of each GPU that another program holds.
 // MOCK_FAIL_AT  From the graph with this number on, nothing is computed and only the log says so, as with Metal.
+// MOCK_FAIL_IF  The same happens while this file exists.
 // MOCK_MEET     If set, the first graph of each GPU waits until every GPU is computing one.
 
 #include "ggml-backend-impl.h"
@@ -21,6 +22,7 @@
 #include <sstream>
 #include <string>
 #include <thread>
+#include <unistd.h>
 #include <utility>
 #include <vector>
 
@@ -94,7 +96,7 @@ void compute(Stream & stream, ggml_cgraph graph) {
     }
     meet(stream.gpu);
     stream.has_computed = true;
-    if (graphs++ >= std::stol(setting("MOCK_FAIL_AT", "1000000000"))) {
+    if (graphs++ >= std::stol(setting("MOCK_FAIL_AT", "1000000000")) || access(setting("MOCK_FAIL_IF", ""), F_OK) == 0) {
         GGML_LOG_ERROR("compute: the mock GPU's command buffer failed\n");
         return;
     }
