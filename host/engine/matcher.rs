@@ -48,7 +48,7 @@ impl NodeMatcher {
         self.count(node, usize::MAX)
     }
 
-    /// The same for an operand that is not computed. If its name has been seen, it is a copy for another device.
+    /// Like `offer`, for an input of the graph. If its name has been seen in this pass, it is a copy on another device.
     pub fn offer_input(&mut self, input: Node<'_>) -> Option<usize> {
         self.count(input, 0)
     }

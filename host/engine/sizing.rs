@@ -234,7 +234,7 @@ impl Sizer {
             _ if !self.options.is_fast() => 1,
             Memory::Bidirectional => 1,
             _ if generates => self.options.sequences.unwrap_or(GENERATING_SEQUENCES),
-            // Prompts of unequal length cannot share its passes, and each slot holds a whole state.
+            // A recurrent model cannot batch prompts of unequal length, and each slot costs a whole state.
             Memory::Stateful => self.options.sequences.unwrap_or(1),
             Memory::Plain | Memory::Sliding => self.options.sequences.unwrap_or(PACKED_SEQUENCES),
         }

@@ -32,10 +32,11 @@ impl Draft {
     /// The most that `tokens` may be.
     pub const MAX_TOKENS: usize = 32;
 
-    /// Fails unless it can draft for `model`.
+    /// Fails unless it can draft for `model`. The first call creates a small session to find out.
     pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
         let context = Some(model.max_context().min(256));
-        Session::new(model, &SessionOptions { context, draft: Some(self.clone()), ..Default::default() }).map(drop)
+        let options = SessionOptions { context, draft: Some(self.clone()), ..Default::default() };
+        model.check_draft_once(self, || Session::new(model, &options).map(drop))
     }
 
     /// The sizes of the draft context, given those of the target's.

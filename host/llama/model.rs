@@ -1,16 +1,17 @@
 //! Loads a model, and describes it.
 
 use std::ffi::CString;
+use std::mem::{Discriminant, discriminant};
 use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use super::adapter::{Adapters, Lora};
 use super::arithmetic::Attention;
 use super::device::Device;
 use super::placement::{Placement, WeightSizes};
 use super::vocab::Vocab;
-use super::{Arithmetic, Draft, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
+use super::{Arithmetic, Draft, Drafter, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
 
 /// How many layers to place on a GPU.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -54,7 +55,11 @@ struct ModelData {
     gpu_layers: usize,
     has_mtp: bool,
     graphs: [OnceLock<Graph>; Attention::COUNT],
+    checked_drafts: Mutex<Vec<CheckedDraft>>,
 }
+
+/// The kind, model and length of a draft that is known to work.
+type CheckedDraft = (Discriminant<Drafter>, Weak<ModelData>, usize);
 
 struct Weights(NonNull<sys::llama_model>);
 
@@ -119,11 +124,27 @@ impl Model {
             gpu_layers: (offloaded as usize).min(layers as usize + 1),
             has_mtp: options.mtp,
             graphs: Default::default(),
+            checked_drafts: Mutex::default(),
         }));
         if let Some(expected) = &options.architecture {
             model.require_architecture(expected)?;
         }
         Ok(model)
+    }
+
+    /// Calls `check`, unless it has succeeded for this draft before.
+    pub(super) fn check_draft_once(
+        &self,
+        draft: &Draft,
+        check: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (kind, drafting) = (discriminant(&draft.drafter), Arc::downgrade(&draft.helper().unwrap_or(self).0));
+        let mut checked = self.0.checked_drafts.lock().unwrap_or_else(PoisonError::into_inner);
+        if !checked.iter().any(|it| it.0 == kind && it.1.ptr_eq(&drafting) && it.2 == draft.tokens) {
+            check()?;
+            checked.push((kind, drafting, draft.tokens));
+        }
+        Ok(())
     }
 
     /// The file that was loaded.

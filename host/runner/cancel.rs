@@ -5,8 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Error;
 
-/// Cancels the jobs that were given a clone of it. They return within about a tenth of a second, unless a sink or
-/// a plugin is busy, with an error for which [`Error::is_cancelled`] holds. The runner can be used again.
+/// Cancels the jobs that were given a clone of it. Such a job finishes the batch that is being decoded, and returns an
+/// error for which [`Error::is_cancelled`] holds. The runner can be used again.
+///
+/// Loading a model, the first reading of the input and a run's verification are not interrupted.
 #[derive(Debug, Clone, Default)]
 pub struct CancelToken(pub(crate) Arc<AtomicBool>);
 

@@ -11,7 +11,7 @@ use super::{CancelToken, Error, Event, Prepared};
 use crate::engine::{Collector, Frame, Hooks, Job, Outcome, Plan, Stats, Task, TaskId};
 use crate::prompt::Record;
 
-/// How often a job that waits for its worker looks whether it has been cancelled.
+/// How often a shared job that waits for its worker looks whether it has been cancelled.
 const CANCEL_POLL: Duration = Duration::from_millis(100);
 
 /// Takes each event of a job. At [`Event::Progress`] the sinks have every prompt that is due, so a checkpoint can be
@@ -75,34 +75,30 @@ impl ActiveJob {
         let submission = (!tasks.is_empty()).then(|| self.workers.submit(self.job.id(), tasks, scheduling));
         // Prompts that failed before they had a task may be waiting.
         self.flush(observe)?;
+        // A job that is alone takes the step under way even if it is cancelled, so that a checkpoint loses none of it.
+        let interrupt = if matches!(scheduling, Scheduling::Shared) { self.cancel.clone() } else { CancelToken::new() };
         while let Some(submission) = submission.as_ref().filter(|_| !self.job.is_done()) {
-            let Delivery { events, stats, weight } = self.wait(submission)?;
+            let Delivery { events, stats, weight } = wait(submission, &interrupt)?;
             self.stats.add(stats);
+            let received = self.receive(events, &interrupt);
+            let is_cancelled = self.cancel.check().is_err();
             // The worker goes on as soon as it knows which tasks have ended. The sinks are fed meanwhile.
-            let received = self.receive(events).map(|ended| submission.acknowledge(weight, ended));
+            let received = received.map(|ended| (!is_cancelled).then(|| submission.acknowledge(weight, ended)));
             self.flush(observe)?;
             received?;
             observe(Event::Progress { done: self.job.finished() }, &mut self.job, &self.stats)?;
+            if is_cancelled && !self.job.is_done() {
+                return Err(Error::Cancelled.into());
+            }
         }
         Ok(())
     }
 
-    fn wait(&self, submission: &Submission) -> Result<Delivery, Error> {
-        loop {
-            self.cancel.check()?;
-            match submission.deliveries.recv_timeout(CANCEL_POLL) {
-                Ok(delivery) => return delivery.map_err(Error::Worker),
-                Err(RecvTimeoutError::Disconnected) => return Err(Error::Worker("the worker has ended".into())),
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-        }
-    }
-
     /// Handles the events of one step. Returns the tasks that should not go on.
-    fn receive(&mut self, events: Vec<crate::engine::Event>) -> Result<Vec<TaskId>, Error> {
+    fn receive(&mut self, events: Vec<crate::engine::Event>, interrupt: &CancelToken) -> Result<Vec<TaskId>, Error> {
         let mut ended = Vec::new();
         for event in events {
-            self.cancel.check()?;
+            interrupt.check()?;
             let task = event.task;
             ended.extend((!self.job.receive(event)?).then_some(task));
         }
@@ -122,6 +118,17 @@ impl ActiveJob {
             if !self.job.emit_next().map_err(Error::from)? {
                 return Ok(());
             }
+        }
+    }
+}
+
+fn wait(submission: &Submission, interrupt: &CancelToken) -> Result<Delivery, Error> {
+    loop {
+        interrupt.check()?;
+        match submission.deliveries.recv_timeout(CANCEL_POLL) {
+            Ok(delivery) => return delivery.map_err(Error::Worker),
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::Worker("the worker has ended".into())),
+            Err(RecvTimeoutError::Timeout) => {}
         }
     }
 }

@@ -52,7 +52,7 @@ use crate::pipeline::{ModelChoice, Pipeline};
 /// The first job loads its pipeline's model and creates a session (a llama.cpp context). The runner keeps both until
 /// it is dropped, or until a job names another model or other `session` settings, or needs another size of session.
 /// Decoding has a thread of its own. Templates, plugins, sinks and your callback run on the thread that calls the
-/// runner.
+/// runner. If you spawn that thread, give it 8 MiB of stack, which llama.cpp's parsers can need.
 ///
 /// | You want | Call |
 /// |---|---|
@@ -101,7 +101,7 @@ impl Runner {
         Ok(self.prepare(pipeline)?.loaded.model)
     }
 
-    /// Creates a runner that shares weights and decoding threads with all others that are given the same two.
+    /// Creates a runner that shares weights and decoding threads with all that get the same `models` and `pools`.
     pub(crate) fn sharing(models: Arc<ModelCache>, pools: Arc<WorkerPools>) -> Self {
         Self { workers: None, model: None, models, pools, on_download: Arc::new(|_| {}) }
     }
@@ -124,15 +124,9 @@ impl Runner {
     }
 
     fn load_model(&mut self, choice: &ModelChoice) -> Result<LoadedModel, Error> {
-        let has_other_weights = |(old, _): &(ModelChoice, _)| {
-            (&old.source, old.weights, &old.options, &old.lora)
-                != (&choice.source, choice.weights, &choice.options, &choice.lora)
-        };
-        // The old weights are freed first, so that the two models never take memory together.
-        if self.model.as_ref().is_some_and(has_other_weights) {
-            (self.workers, self.model) = (None, None);
-        }
-        let loaded = self.models.get(choice, &self.on_download)?;
+        // The old session and weights are freed first, since layers are placed on a GPU by its free memory.
+        let mut free_old = || (self.workers, self.model) = (None, None);
+        let loaded = self.models.get(choice, &self.on_download, &mut free_old)?;
         self.model = Some((choice.clone(), loaded.clone()));
         Ok(loaded)
     }

@@ -32,7 +32,7 @@ pub struct LoadedModel {
 impl LoadedModel {
     /// Finds, loads and hashes a model and its companions.
     pub fn new(choice: &ModelChoice, progress: &OnProgress) -> Result<Self, Error> {
-        ModelCache::mapping().get(choice, progress)
+        ModelCache::mapping().get(choice, progress, &mut || {})
     }
 }
 
@@ -53,10 +53,16 @@ impl ModelCache {
         Self { may_map: true, ..Self::default() }
     }
 
-    /// Returns a model and its companions, each loaded unless it is in memory already.
-    pub fn get(&self, choice: &ModelChoice, progress: &OnProgress) -> Result<LoadedModel, Error> {
+    /// Returns a model and its companions, each loaded unless it is in memory already. Calls `before_load` before it
+    /// loads anything, so that the caller can free what it no longer needs.
+    pub fn get(
+        &self,
+        choice: &ModelChoice,
+        progress: &OnProgress,
+        before_load: &mut dyn FnMut(),
+    ) -> Result<LoadedModel, Error> {
         let (clock, mut claims, mut companions) = (Instant::now(), Vec::new(), Companions::default());
-        let (model, located, sha256, lora) = self.model(choice, progress, &mut claims)?;
+        let (model, located, sha256, lora) = self.model(choice, progress, &mut claims, before_load)?;
         model.graph()?;
         let mut info = ModelInfo { lora, ..ModelInfo::new(&model, choice.source.to_string(), located.commit, sha256) };
 
@@ -65,7 +71,10 @@ impl ModelCache {
         if let Some(path) = named.map(|located| located.path().to_owned()).or(located.projector) {
             let sha256 = models::sha256(std::slice::from_ref(&path))?;
             let key = (sha256.clone(), info.hashes().concat(), self.options(choice), choice.projector_options.clone());
-            let load = || Ok(Projector::load(&path, &model, &choice.projector_options)?);
+            let load = || {
+                before_load();
+                Ok(Projector::load(&path, &model, &choice.projector_options)?)
+            };
             companions.projector = Some(self.projectors.get(key, &mut claims, load)?);
             info.projector = Some(FileInfo { source: source.unwrap_or(&choice.source).to_string(), sha256 });
         }
@@ -74,7 +83,7 @@ impl ModelCache {
             if choice.options.devices.is_empty() {
                 choice.options.devices = model.gpus().into_iter().map(|gpu| gpu.name).collect();
             }
-            let (helper, _, sha256, _) = self.model(&choice, progress, &mut claims)?;
+            let (helper, _, sha256, _) = self.model(&choice, progress, &mut claims, before_load)?;
             (companions.helper, info.draft) =
                 (Some(helper), Some(FileInfo { source: choice.source.to_string(), sha256 }));
         }
@@ -100,6 +109,7 @@ impl ModelCache {
         choice: &ModelChoice,
         progress: &OnProgress,
         claims: &mut Vec<Claim>,
+        before_load: &mut dyn FnMut(),
     ) -> Result<(Model, Located, String, Vec<FileInfo>), Error> {
         let located = models::locate(&choice.source, choice.weights, progress)?;
         let (sha256, mut options) = (models::sha256(&located.files)?, self.options(choice));
@@ -112,6 +122,7 @@ impl ModelCache {
             adapters.push(FileInfo { source: source.to_string(), sha256 });
         }
         let model = self.models.get(key, claims, || {
+            before_load();
             let model = Model::load(located.path(), &options)?;
             if options.detached && models::sha256(&located.files)? != sha256 {
                 return Err(models::Error::Source(format!(

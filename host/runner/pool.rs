@@ -38,7 +38,7 @@ pub struct WorkerPools {
 
 /// The workers of one model with one set of session settings. They end when the pool is dropped.
 pub struct WorkerPool {
-    /// Each worker's inbox, a count that each of its jobs holds, and its thread.
+    /// For each worker: its channel, an `Arc` whose strong count tracks the number of its jobs, and its thread.
     workers: Vec<(Sender<Command>, Arc<()>, JoinHandle<()>)>,
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use super::run::SurveyedInput;
+use super::run::{NO_WINDOW, SurveyedInput};
 use super::{ActiveJob, CancelToken, Error, Event, Prepared, Runner, Scheduling};
 use crate::engine::{Frame, Outcome, Plan, Reuse, Sink, Stats, Totals};
 use crate::output::RunFolder;
@@ -32,6 +32,8 @@ pub struct Summary {
     pub totals: Totals,
     /// What the engine did.
     pub stats: Stats,
+    /// With `prompts.window`, the number of tokens that filled no window.
+    pub dropped_tokens: Option<u64>,
     /// The seed that it generated with, which was drawn for this job if the pipeline names none.
     pub seed: Option<u64>,
     /// The folder that the pipeline's sinks wrote to, if it has any.
@@ -49,7 +51,7 @@ impl Runner {
     /// Runs a pipeline, and gives each token and each finished prompt to `on_event`.
     ///
     /// Nothing is written, except that the pipeline's sinks get a new folder under `output.dir`, or else under
-    /// `runs/NAME`. The job keeps the runner's session if that is large enough, so its values can differ by rounding
+    /// `runs/NAME`. There are no checkpoints. The job keeps the runner's session if that is large enough, so its values can differ by rounding
     /// from those of a new runner.
     pub fn stream(
         &mut self,
@@ -67,15 +69,19 @@ impl Runner {
 
         let mut job = self.start_stream(&prepared, &job_id(), plan.clone(), sinks, true, cancel)?;
         on_event(Event::Started { total });
+        let mut prompts = plan.prompts.prompts(&prepared.loaded.model, records);
         let decoded = job.active.decode_records::<Error>(
-            plan.prompts.prompts(&prepared.loaded.model, records),
+            prompts.by_ref(),
             Scheduling::Alone { reuse: Reuse::LargeEnough, cap: None },
             &mut |event, _, _| {
                 on_event(event);
                 Ok(())
             },
         );
-        job.finish(decoded)
+        let dropped_tokens = prompts.dropped();
+        let has_no_window = job.active.job.totals().prompts == 0 && dropped_tokens > Some(0);
+        let no_window = has_no_window.then(|| pipeline.problem(&["prompts", "window"], NO_WINDOW).into());
+        Ok(Summary { dropped_tokens, ..job.finish(decoded.and(no_window.map_or(Ok(()), Err)))? })
     }
 
     /// Runs a pipeline like [`stream`](Self::stream), and returns each prompt's result with its frames.
@@ -126,7 +132,7 @@ impl StreamJob {
             return Err(error);
         }
         let dir = folder.map(RunFolder::finish).transpose().map_err(Error::from)?;
-        Ok(Summary { totals: job.totals().clone(), stats: stats.clone(), seed: self.seed, dir })
+        Ok(Summary { totals: job.totals().clone(), stats: stats.clone(), dropped_tokens: None, seed: self.seed, dir })
     }
 }
 

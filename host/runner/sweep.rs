@@ -42,7 +42,7 @@ impl Runner {
         let is_new = earlier.is_none();
         let is_same = match earlier {
             Some(earlier) => adopt(&mut summary, earlier, &path, folder.is_none()),
-            // Anything but its scratch folder would be a single run's, or points of which there is no record.
+            // Without a summary, the folder must hold only its scratch folder. Anything else belongs to another run.
             None => {
                 folder.as_ref().is_some_and(|folder| folder.checkpoint().is_ok_and(|it| it.is_none()))
                     && std::fs::read_dir(&path).is_ok_and(|entries| entries.count() == 1)

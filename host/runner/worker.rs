@@ -180,6 +180,10 @@ impl Worker {
 
     /// After an error the cache cannot be trusted, so every job on the worker fails and the next gets a new session.
     fn fail(&mut self, message: &str) {
+        // A job that is alone reports the error to its caller, who has no use for a second copy.
+        if self.clients.values().any(|client| !client.is_alone) {
+            tracing::error!("a worker failed: {message}");
+        }
         self.engine.clear();
         for client in std::mem::take(&mut self.clients).into_values() {
             let _ = client.deliveries.send(Err(message.to_owned()));

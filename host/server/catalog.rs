@@ -35,7 +35,7 @@ impl Catalog {
         }))
     }
 
-    /// Drop no revision while this is held: the last one of a model takes a while to go.
+    /// Do not drop a revision while holding this lock, since dropping a model's last one frees the model, which is slow.
     pub fn lock(&self) -> MutexGuard<'_, Contents> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -86,7 +86,7 @@ impl State {
         loop {
             let first = inbox.recv_timeout(pause).unwrap_or(Message::Hint);
             if matches!(first, Message::Hint) {
-                // A busy neighbour, such as a log, must not keep us scanning.
+                // A file that changes all the time, such as a log, must not cause constant scans.
                 thread::sleep(Watcher::SOON / 2);
             }
             let mut retry = false;
@@ -117,7 +117,7 @@ impl State {
             soon |= change == Change::Recent;
             change == Change::Settled || change == Change::Recent && is_urgent
         };
-        // While the folder itself is away, as in the middle of a swap, all stays as it is.
+        // If the folder is missing, as it is while it is being replaced, the present pipelines keep serving.
         if let Ok(found) = list(&self.dir) {
             if self.settings.as_ref().is_none_or(|sources| is_due(sources.check())) {
                 self.read_settings();
@@ -220,7 +220,7 @@ impl State {
     }
 }
 
-/// The pipelines' files by name. `.yaml` wins over `.yml`, and editors' hidden files are none.
+/// The pipelines' files by name. `.yaml` wins over `.yml`, and hidden files, such as editors' backups, are skipped.
 fn list(dir: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
     let mut paths = std::fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort_by(|a, b| b.cmp(a));

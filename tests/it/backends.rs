@@ -100,6 +100,17 @@ fn layers_go_to_one_gpu_if_they_fit_and_else_as_far_as_there_is_room() {
 }
 
 #[test]
+fn a_sweep_frees_a_model_and_its_session_before_it_loads_the_next() {
+    let mut work = Work::with_tiny_model().with_mock_gpus(&[GIB]);
+    Tiny::new("qwen3").write(&work.path("other.gguf"));
+    work.set_env("TAPLINE_LOG", "tapline=debug");
+    let exit = work.try_run(TINY, &["sweep={model.source: [tiny.gguf, other.gguf]}"]);
+    let events =
+        Vec::from_iter(exit.stderr.lines().filter_map(|line| line.strip_suffix(" a model")?.rsplit(' ').next()));
+    assert_eq!(events, ["loaded", "freed", "loaded", "freed"], "{}", exit.stderr);
+}
+
+#[test]
 fn an_assistant_goes_to_the_gpus_of_the_model_whose_cache_it_reads() {
     let work = Work::new().with_mock_gpus(&[GIB, GIB]);
     ["gemma4", "gemma4-assistant"].iter().for_each(|name| Tiny::new(name).laconic().write(&work.path(name)));

@@ -137,7 +137,7 @@ fn a_runner_on_another_thread_is_cancelled_and_then_works() {
 fn a_cancelled_run_is_resumed_by_the_same_runner() {
     let (work, mut runner, cancel) = (Work::with_tiny_model(), Runner::new(), CancelToken::new());
     let texts = Vec::from_iter((0..40).map(|number| format!("prompt {number}")));
-    let read = pipeline(&work, &Vec::from_iter(texts.iter().map(String::as_str)), json!({"session": {"batch": 16}}));
+    let read = pipeline(&work, &Vec::from_iter(texts.iter().map(String::as_str)), json!({"session": {"sequences": 2}}));
     let options = RunOptions { out: Some(work.path("out")), resume: true, ..Default::default() };
     let stop_half_way = |event| _ = matches!(event, Event::Progress { done: 20.. }).then(|| cancel.cancel());
     let error = runner.run(&read, RunOptions { cancel: cancel.clone(), ..options.clone() }, stop_half_way).unwrap_err();
@@ -226,6 +226,34 @@ fn a_stream_gives_steps_draws_a_seed_for_each_job_and_keeps_what_plugins_write()
         seed.unwrap()
     });
     assert_ne!(seeds[0], seeds[1]);
+}
+
+#[test]
+fn a_stream_says_what_filled_no_window() {
+    let (work, mut runner) = (Work::with_tiny_model(), Runner::new());
+    let cut = |size| pipeline(&work, &[], json!({"prompts": {"items": ["abcde"], "window": {"size": size}}}));
+    let (summary, _) = stream(&mut runner, &cut(4), Default::default());
+    assert_eq!((summary.totals.prompts, summary.dropped_tokens), (1, Some(2)));
+    assert_mentions(&runner.collect(&cut(64)).unwrap_err().to_string(), &["no row fills a window"]);
+}
+
+#[test]
+fn a_run_that_is_cancelled_keeps_the_batch_under_way_and_a_complete_one_is_verified() {
+    let (work, mut runner) = (Work::with_tiny_model(), Runner::new());
+    let read = pipeline(&work, &["a", "b", "c", "d"], json!({"session": {"sequences": 1}}));
+    let mut cancel_at = |count: u64, out: &str| {
+        let options = RunOptions { out: Some(work.path(out)), verify: 1, ..Default::default() };
+        let cancel = options.cancel.clone();
+        runner.run(&read, options, |event| {
+            _ = matches!(event, Event::Progress { done } if done == count).then(|| cancel.cancel())
+        })
+    };
+    // The second prompt is being decoded while the first is reported.
+    assert_mentions(
+        &cancel_at(1, "early").unwrap_err().to_string(),
+        &["interrupted", ": 2 of the prompts. To carry on"],
+    );
+    assert!(cancel_at(3, "late").is_ok_and(|report| report.manifest.verified.is_some_and(|it| it.passed)));
 }
 
 #[test]

@@ -19,7 +19,8 @@ fn further_points_create_no_further_context() {
     let mut work = Work::with_tiny_model();
     work.set_env("TAPLINE_LOG", "llama_cpp=debug");
     let contexts = |seeds: &str| {
-        let exit = work.try_run(PIPELINE, &[&format!("sweep={{generate.seed: {seeds}}}")]);
+        let draft = "generate.draft={kind: model, source: tiny.gguf}";
+        let exit = work.try_run(PIPELINE, &[draft, &format!("sweep={{generate.seed: {seeds}}}")]);
         assert_eq!(exit.status, 0, "{}", exit.stderr);
         exit.stderr.matches("constructing llama_context").count()
     };

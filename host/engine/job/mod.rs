@@ -155,19 +155,22 @@ impl Job {
         Ok(self.prompts.get(&number).is_some_and(|state| !state.is_over))
     }
 
-    /// Gives the next prompt in input order to the sinks. Returns false if that prompt has not finished.
+    /// Gives the next prompt in input order to the sinks. Returns false if that prompt has not finished, or if its
+    /// error has ended the job.
     pub(crate) fn emit_next(&mut self) -> Result<bool, JobError> {
         let on_error = self.resources.plan.on_error;
-        let Some(first) = self.prompts.first_entry().filter(|first| first.get().is_final(on_error)) else {
-            return Ok(false);
-        };
-        self.sinks.emit(first.remove(), &mut self.resources)?;
-        Ok(true)
+        self.emit_first_if(|state| state.is_final(on_error))
     }
 
     fn emit_all(&mut self) -> Result<(), JobError> {
-        while self.emit_next()? {}
+        while self.emit_first_if(|state| state.is_over)? {}
         Ok(())
+    }
+
+    fn emit_first_if(&mut self, is_due: impl Fn(&PromptState) -> bool) -> Result<bool, JobError> {
+        let Some(first) = self.prompts.first_entry().filter(|first| is_due(first.get())) else { return Ok(false) };
+        self.sinks.emit(first.remove(), &mut self.resources)?;
+        Ok(true)
     }
 
     /// The steps of generation since the last call, if [`Hooks::keep_steps`] was set.

@@ -44,7 +44,7 @@ impl SinkSet {
                 .frames
                 .insert(resources.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
             for (origin, held) in frames {
-                // Half a prompt has gone out, so no sink can be given another.
+                // If a frame cannot be read back, the sinks hold part of a prompt, so none can be given another.
                 let values = resources
                     .store
                     .take(held)

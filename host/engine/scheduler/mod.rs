@@ -16,7 +16,7 @@
 //!   recomputed, so the oldest always advances.
 //! - A paused job gets no rows, and gives up its slots and cells to whoever needs them.
 //! - Only jobs of one depth share a step. They share its rows evenly, as far as each has use for them.
-//! - A job that finds no room takes it from one that holds at least two slots more.
+//! - A job that finds no room evicts a sequence of a job that holds at least two slots more.
 
 mod admit;
 mod cells;

@@ -54,7 +54,7 @@ impl Run<'_> {
         }
         let [succeeded, earlier] = [&manifest.counts, &before].map(|it| it.prompts.saturating_sub(it.failed));
         if self.options.verify > 0 && succeeded > earlier && failure.is_none() {
-            match verify::verify(self.runner, &self.prepared, sampled.try_iter().collect(), &self.options.cancel) {
+            match verify::verify(self.runner, &self.prepared, sampled.try_iter().collect()) {
                 Ok(verified) => manifest.verified = Some(verified),
                 Err(error) => failure = Some(error),
             }
@@ -109,7 +109,10 @@ impl Run<'_> {
         let mut prompts = self.input.prompts(&self.prepared);
         // Other shards' records are read too, to the very end, where a file that has changed shows.
         let is_remaining = |record: &Record| remaining.contains(&record.number);
-        let mut left = prompts.by_ref().filter(|record| record.as_ref().map_or(true, is_remaining));
+        let mut left = prompts
+            .by_ref()
+            .map(|record| self.options.cancel.check().and(record))
+            .filter(|record| record.as_ref().map_or(true, is_remaining));
         // An interrupted chunk keeps its end, so that all later chunks are those of an unbroken run.
         let rest_of_chunk = left.by_ref().take(chunk_end.map_or(0, |end| end.saturating_sub(remaining.start)) as usize);
         let decoded = active.decode_records(rest_of_chunk, scheduling, &mut observe);

@@ -63,7 +63,8 @@ impl Runner {
     /// finished stay in `DIR.partial`.
     ///
     /// The folder's bytes do not depend on the runner's earlier jobs. For that, the run keeps the runner's session only
-    /// if it has just the size that a new runner would choose, as it has for the same or similar prompts.
+    /// if it has just the size that a new runner would choose. That size follows from the number and the lengths of
+    /// a chunk's prompts, rounded up.
     pub fn run(
         &mut self,
         pipeline: &Pipeline,

@@ -102,12 +102,8 @@ pub fn check_sites(Prepared { pipeline, resolved, loaded, .. }: &Prepared) -> Re
 }
 
 /// Runs the prompts that a [`Sample`] kept again, with fresh instances of the selectors and stop conditions.
-pub fn verify(
-    runner: &mut Runner,
-    prepared: &Prepared,
-    found: Vec<Seen>,
-    cancel: &CancelToken,
-) -> Result<Verified, Error> {
+/// It cannot be cancelled, since the run is complete and resuming it would verify nothing.
+pub fn verify(runner: &mut Runner, prepared: &Prepared, found: Vec<Seen>) -> Result<Verified, Error> {
     let Prepared { resolved, loaded, .. } = prepared;
     let mut plan = Plan { on_error: OnError::Skip, dtype: Dtype::F32, ..Plan::clone(&resolved.plan) };
     plan.generate.iter_mut().for_each(|generation| Arc::make_mut(generation).logprobs = Some(RIVALS));
@@ -116,7 +112,7 @@ pub fn verify(
 
     runner.use_engine(&loaded.model, &reference_session(resolved), &None)?;
     let every_capture = Some(vec![true; plan.captures.len()]);
-    let mut active = ActiveJob::new(runner.workers()?, prepared, plan.into(), hooks, every_capture, cancel.clone());
+    let mut active = ActiveJob::new(runner.workers()?, prepared, plan.into(), hooks, every_capture, CancelToken::new());
     // No later job needs this session, so it is freed with the job.
     runner.workers = None;
 

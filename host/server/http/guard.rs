@@ -27,7 +27,7 @@ fn check(host: &Host, route: &str, request: &Request) -> Result<(), ApiError> {
     let text = |name: HeaderName| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let authority = text(header::HOST).unwrap_or_default();
 
-    // A page can point its own name at this machine, but it cannot know the token.
+    // DNS rebinding lets a web page reach this host, but the page cannot know the token.
     if host.token.is_none() && !is_ours(authority, &host.settings.hosts) {
         let advice = "use localhost, or list it under `hosts` in tapline.toml";
         return Err(ApiError::new(StatusCode::FORBIDDEN, format!("this host is not known as `{authority}`; {advice}")));
@@ -41,7 +41,7 @@ fn check(host: &Host, route: &str, request: &Request) -> Result<(), ApiError> {
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`"));
         }
     }
-    // Without asking first, a page can only post forms and plain text.
+    // Without a CORS preflight, a web page can post only forms and plain text.
     let media_type = text(header::CONTENT_TYPE).map(|value| value.split(';').next().unwrap_or_default().trim());
     let is_json = media_type.map_or(route == "/v1/reload", |it| it.eq_ignore_ascii_case("application/json"));
     if request.method() == Method::POST && !is_json {
