@@ -107,6 +107,15 @@ fn cramped_sessions_give_the_same_rows() {
 }
 
 #[test]
+fn the_positions_just_outside_a_prompt_are_errors() {
+    let (work, yaml) = (Work::with_tiny_model(), "model: {source: tiny.gguf}\nprompts: {items: [ab]}");
+    for position in [3, -4] {
+        let message = work.refused(1, yaml, &[&format!("capture.x={{layers: 0, tokens: {{positions: {position}}}}}")]);
+        assert_mentions(&message, &[&format!("there is no position {position} in a prompt of 3 tokens")]);
+    }
+}
+
+#[test]
 fn selectors_pick_the_tokens_they_name() {
     let yaml = r#"
 model: {source: tiny.gguf}

@@ -32,6 +32,26 @@ generate: {max_tokens: 5, sampler: [{temperature: 1}], seed: 1, draft: {kind: ng
     let work = Work::with_tiny_model();
     let verified = &work.finished(verify(&work, yaml, &[])).manifest()["verified"];
     assert_eq!([&verified["prompts"], &verified["diverged"], &verified["rows"]], [3, 0, 15]);
+    // The reference is not rounded, so the error is that of the stored type, which the bound allows for.
+    for (dtype, rounding) in [("bf16", 2f64.powi(-8)), ("f16", 2f64.powi(-11))] {
+        let verified = &work.finished(verify(&work, yaml, &[&format!("output.dtype={dtype}")])).manifest()["verified"];
+        assert!((verified["bound"].as_f64().unwrap() - 5e-3 - rounding).abs() < 1e-7, "{verified}");
+        assert!(verified["worst"].as_f64().unwrap() > rounding / 10.0, "{verified}");
+    }
+    let without_frames = work.finished(verify(&work, yaml, &["capture=null"])).manifest();
+    assert_eq!(without_frames["verified"]["passed"], true);
+}
+
+#[test]
+fn the_reference_takes_no_shortcut_and_none_of_our_kernels() {
+    let mut work = Work::with_tiny_model();
+    work.set_env("TAPLINE_LOG", "tapline=trace");
+    let yaml = "model: {source: tiny.gguf, device: cpu}\nprompts: {items: [ab, abc, abcd]}\ncapture: {x: {layers: 0}}";
+    let log = verify(&work, yaml, &[]).stderr;
+    let (run, reference) = log.split_once("left early").unwrap();
+    assert_mentions(run, &["tapline's attention kernel"]);
+    assert!(!reference.contains(" kernel computes"), "{reference}");
+    assert_eq!([reference.matches("ran to the end").count(), reference.matches("left early").count()], [3, 0]);
 }
 
 #[test]

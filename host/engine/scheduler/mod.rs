@@ -20,6 +20,8 @@
 
 mod admit;
 mod cells;
+#[cfg(test)]
+mod examples;
 mod resize;
 mod sequence;
 #[cfg(test)]

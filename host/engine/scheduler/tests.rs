@@ -108,10 +108,10 @@ fn check(mut capacity: Capacity, cases: &[Case], restart_at: Option<usize>, paus
         let step = scheduler.step(|_| if time % 3 == 0 { 2 } else { usize::MAX });
         assert_eq!(step.is_some(), has_work, "work is never left waiting on an empty step");
         if let Some(mut step) = step {
-            // Guesses that are always wrong, for every third prompt.
-            let guessing = (0..step.spans.len())
+            // Drafts that are always wrong, for every third prompt.
+            let drafting = (0..step.spans.len())
                 .filter(|&span| step.spans[span].id.prompt % 3 == 0 && live[&step.spans[span].id].0.sequence.generates);
-            let drafts = Vec::from_iter(guessing.map(|span| (span, vec![7, 7])));
+            let drafts = Vec::from_iter(drafting.map(|span| (span, vec![7, 7])));
             scheduler.speculate(&mut step, drafts);
             let computed = simulation.apply(&step, capacity, cases);
             for span in &step.spans {

@@ -136,20 +136,47 @@ mod tests {
         Seen { record: Default::default(), outcome: Outcome { answer: Some(answer), ..Outcome::default() }, frames }
     }
 
-    #[test]
-    fn an_early_end_passes_only_at_a_near_tie_and_a_missing_frame_never() {
+    /// Compares two greedy answers. `change` may change the comparison's plan and its plugin captures.
+    fn compare(found: &Seen, expected: &Seen, change: impl Fn(&mut Generation, &mut Vec<usize>)) -> Verified {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/tiny.gguf");
         let model = Model::load(path, &Default::default()).unwrap();
         let site = Site::point(model.graph().unwrap(), Point::ResidPost, 0).unwrap();
-        let generate = Some(Generation::new(Chain::greedy(&model).unwrap()).into());
-        let plan = Plan { captures: vec![CapturePlan::new("x", [site], Pick::Generated)], generate, ..Plan::default() };
-        let fault = |found: &Seen, expected: &Seen| {
-            let verified = Verified { bound: 5e-3, ..Verified::default() };
-            let mut comparison =
-                Comparison { plan: &plan, plugin_captures: vec![], is_end_of_generation: &|it| it == END, verified };
-            comparison.add(found, expected);
-            comparison.verified.worst_at.unwrap_or_default()
-        };
+        let (mut generation, mut plugin_captures) = (Generation::new(Chain::greedy(&model).unwrap()), Vec::new());
+        change(&mut generation, &mut plugin_captures);
+        let captures = vec![CapturePlan::new("x", [site], Pick::Generated)];
+        let plan = Plan { captures, generate: Some(generation.into()), ..Plan::default() };
+        let verified = Verified { bound: 5e-3, ..Verified::default() };
+        let mut comparison =
+            Comparison { plan: &plan, plugin_captures, is_end_of_generation: &|it| it == END, verified };
+        comparison.add(found, expected);
+        comparison.verified
+    }
+
+    #[test]
+    fn rows_are_compared_up_to_where_the_answers_part() {
+        let (mut found, expected) =
+            (answering(&[1, 2, END], Finish::Eos, 0.01), answering(&[1, 2, 3], Finish::Eos, 0.01));
+        found.frames[1].values = [1.25; 32].into();
+        found.frames[2].values = [9.0; 32].into();
+        let Verified { diverged, rows, worst, worst_at, .. } = compare(&found, &expected, |_, _| {});
+        assert_eq!(
+            (diverged, rows, worst, worst_at.as_deref()),
+            (1, 2, 0.25, Some("prompt 0, token 1, `x`, resid_post at layer 0"))
+        );
+    }
+
+    #[test]
+    fn a_ramp_may_end_an_answer_anywhere_and_a_plugin_may_drop_a_frame() {
+        let (short, long) = (answering(&[1], Finish::Length, 3.0), answering(&[1, 2], Finish::Eos, 3.0));
+        assert_eq!(compare(&short, &long, |generation, _| generation.eog_ramp = Some(Default::default())).worst, 0.0);
+        let mut lacking = answering(&[1, 2], Finish::Eos, 3.0);
+        lacking.frames.pop();
+        assert_eq!(compare(&lacking, &long, |_, plugin_captures| plugin_captures.push(0)).worst, 0.0);
+    }
+
+    #[test]
+    fn an_early_end_passes_only_at_a_near_tie_and_a_missing_frame_never() {
+        let fault = |found: &Seen, expected: &Seen| compare(found, expected, |_, _| {}).worst_at.unwrap_or_default();
         for (finish, gap, is_sound) in
             [(Finish::Eos, 0.01, true), (Finish::Eos, 3.0, false), (Finish::Length, 0.01, false)]
         {

@@ -145,3 +145,19 @@ pub fn verify(runner: &mut Runner, prepared: &Prepared, found: Vec<Seen>) -> Res
     verified.passed = has_compared && verified.worst <= verified.bound;
     Ok(verified)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_is_spread_evenly_and_passes_over_failures() {
+        let (mut sample, kept) = Sample::new(&Plan::default(), 3, 9);
+        // There are more prompts than estimated, as there can be with windows.
+        for prompt in 0..12 {
+            let mut outcome = Outcome { prompt, error: (prompt == 3).then(String::new), ..Outcome::default() };
+            sample.finish_prompt(&Arc::default(), &mut outcome).unwrap();
+        }
+        assert_eq!(Vec::from_iter(kept.try_iter().map(|seen| seen.outcome.prompt)), [0, 4, 6]);
+    }
+}
