@@ -45,11 +45,12 @@ generate: {max_tokens: 5, sampler: [{temperature: 1}], seed: 1, draft: {kind: ng
 #[test]
 fn the_reference_takes_no_shortcut_and_none_of_our_kernels() {
     let mut work = Work::with_tiny_model();
-    work.set_env("TAPLINE_LOG", "tapline=trace");
+    work.set_env("TAPLINE_LOG", "tapline=trace,llama_cpp=debug");
     let yaml = "model: {source: tiny.gguf, device: cpu}\nprompts: {items: [ab, abc, abcd]}\ncapture: {x: {layers: 0}}";
-    let log = verify(&work, yaml, &[]).stderr;
+    let log = verify(&work, yaml, &["session.cache_type=f16"]).stderr;
     let (run, reference) = log.split_once("left early").unwrap();
-    assert_mentions(run, &["tapline's attention kernel"]);
+    assert_mentions(run, &["tapline's attention kernel", "K (f16)"]);
+    assert_mentions(reference, &["K (f32)"]);
     assert!(!reference.contains(" kernel computes"), "{reference}");
     assert_eq!([reference.matches("ran to the end").count(), reference.matches("left early").count()], [3, 0]);
 }
