@@ -19,7 +19,7 @@ pub struct Hooks {
     pub keep_steps: bool,
     /// The sinks, which get the job's output in this order.
     pub sinks: Vec<Box<dyn Sink>>,
-    /// Where frames go when more than 64 MiB of them wait for earlier prompts. Without it they stay in memory.
+    /// Where frames go when more than 32 MiB of them wait for earlier prompts. Without it they stay in memory.
     pub spill: Option<Box<dyn Spill>>,
 }
 

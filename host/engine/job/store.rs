@@ -3,7 +3,8 @@
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 
-const MEMORY: usize = 64 << 20;
+/// The bytes of waiting frames that stay in memory. The worker holds the next batch's frames beside them.
+const MEMORY: usize = 32 << 20;
 
 /// Where a job puts frames that do not fit in memory: usually a temporary file.
 pub trait Spill: Read + Write + Seek + Send {}
