@@ -1,4 +1,4 @@
-//! Choosing a device. What needs a GPU is built only with a GPU's feature, and run by `make test-gpu`.
+//! Choosing a device. The tests that need a GPU are run by `make test-gpu`.
 
 use serde_json::Value as Json;
 
@@ -62,7 +62,7 @@ fn every_command_frees_its_models_before_it_ends() {
 }
 
 #[test]
-#[cfg(any(feature = "cuda", feature = "metal", feature = "vulkan"))]
+#[ignore = "needs a GPU; run by `make test-gpu`"]
 fn a_gpu_gives_the_cpus_rows_and_exits_early_only_when_it_has_every_layer() {
     let work = Work::with_tiny_model();
     let gpu = inspect(&work, "")["gpus"][0].take();
@@ -84,7 +84,7 @@ fn a_gpu_gives_the_cpus_rows_and_exits_early_only_when_it_has_every_layer() {
 }
 
 #[test]
-#[cfg(any(feature = "cuda", feature = "metal", feature = "vulkan"))]
+#[ignore = "needs a GPU; run by `make test-gpu`"]
 fn deep_into_a_long_prompt_a_gpus_rows_are_still_the_cpus() {
     let (work, text) = (Work::new(), String::from_iter((0..70).map(|day| format!("On day {day} it rained. "))));
     let capture = serde_json::json!({"x": {"layers": [0, 3], "tokens": {"positions": {"from": -100}}}});
