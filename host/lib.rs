@@ -23,6 +23,8 @@ pub mod output;
 pub mod pipeline;
 mod plugin;
 pub mod prompt;
+#[cfg(feature = "python")]
+mod python;
 mod python_json;
 pub mod runner;
 mod server;

@@ -10,7 +10,8 @@ use crate::engine::Point;
 use crate::llama::ControlVector;
 use crate::output::{Error, NewFile, Provenance, npy};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Method {
     /// The positive class's mean minus the other's. With groups, the mean of each group's difference.
     #[default]
@@ -77,7 +78,7 @@ pub fn save_direction(vectors: &ControlVector, data: &Dataset, path: &Path) -> R
             let (floats, integers) = ([("vectors", values.view().into_dyn())], [("layers", layers.view().into_dyn())]);
             npy::write_npz(out, &floats, &integers, Some((Provenance::MEMBER, provenance.to_json())))
         })?;
-        (!is_output).then_some("the capture is not of `resid_post`, which is where `steer` applies a layer's vector")
+        (!is_output).then_some("the capture is not of `resid_post`, so give `steer` the capture's `point`")
     } else if extension != "gguf" {
         return Err(unfit(format!("{} must end in .npz or .gguf", path.display())));
     } else if !is_output || vectors.0.iter().all(|(layer, _)| *layer == 0) {

@@ -16,7 +16,7 @@ const PAIRS: [[&str; 2]; 6] =
     [["1", "0"], ["1", "-1"], ["true", "false"], ["yes", "no"], ["positive", "negative"], ["pos", "neg"]];
 
 /// Which columns hold a run's labels and groups.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, serde::Deserialize)]
 pub struct Labelling {
     /// The column that holds the labels.
     pub label: String,

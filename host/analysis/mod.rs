@@ -7,14 +7,16 @@ mod logistic;
 mod pca;
 mod probe;
 mod report;
+mod requests;
 mod saved;
 
-pub use dataset::{Classes, Dataset};
-pub use direction::{Method, direction, save_direction};
+use dataset::{Classes, Dataset};
+pub use direction::Method;
 pub use labels::Labelling;
-pub use probe::{LayerScore, ProbeOptions, probe};
-pub use report::{ReportOptions, report};
-pub use saved::Probe;
+pub use probe::{LayerScore, ProbeOptions};
+pub use report::ReportOptions;
+pub use requests::{DirectionRequest, Notes, PredictRequest, ProbeRequest, ReportRequest};
+use saved::Probe;
 
 use crate::output::Error;
 

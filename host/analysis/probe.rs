@@ -2,14 +2,14 @@
 
 use ndarray::{Array2, ArrayView2};
 use rayon::prelude::*;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::logistic::{self, Linear, TrainingSet};
 use super::{Dataset, Probe, random_key, unfit};
 use crate::engine::{Label, resolve_index};
 use crate::output::Error;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Deserialize)]
 pub struct ProbeOptions {
     /// The only layer to probe; a negative one counts from the end. Default: all.
     pub layer: Option<i64>,

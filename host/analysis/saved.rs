@@ -108,6 +108,12 @@ impl Probe {
         }
     }
 
+    /// Its weights and its bias.
+    #[cfg(feature = "python")]
+    pub fn parameters(&self) -> (Vec<f32>, f32) {
+        (self.linear.weights.to_vec(), self.linear.bias)
+    }
+
     pub(super) fn probability(&self, row: ArrayView1<f32>) -> f32 {
         sigmoid(self.linear.score(row))
     }
@@ -117,12 +123,12 @@ impl Probe {
         &self,
         run: &Path,
         target: &Target,
-    ) -> Result<impl Iterator<Item = Result<Prediction, Error>>, Error> {
-        let (width, row) = (self.linear.weights.len(), target.row);
+    ) -> Result<impl Iterator<Item = Result<Prediction, Error>> + use<>, Error> {
+        let (linear, width, row) = (self.linear.clone(), self.linear.weights.len(), target.row);
         Ok(Reader::of_capture(run, &target.capture)?.map(move |read| {
             let (outcome, frames) = read?;
             let rows = frames.iter().filter_map(|frame| frame.values.chunks(width).nth(row));
-            let logits = Vec::from_iter(rows.map(|row| self.linear.score(row.into())));
+            let logits = Vec::from_iter(rows.map(|row| linear.score(row.into())));
             let mean = |of: fn(f32) -> f32| {
                 let sum: f64 = logits.iter().map(|&logit| f64::from(of(logit))).sum();
                 (!logits.is_empty()).then(|| (sum / logits.len() as f64) as f32)

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::report::{self, Failure};
+use super::report::{self, Failure, Stderr};
+use crate::analysis::Notes;
 use crate::output::{self, Export};
 
 #[derive(clap::Args)]
@@ -28,7 +29,7 @@ pub fn main(Arguments { runs, format, out, capture }: &Arguments) -> Result<(), 
         _ => Export::Saelens,
     };
     let exported = output::export(runs, capture.as_deref(), format, out)?;
-    exported.iter().for_each(|it| report::caveats(&it.run, &it.manifest));
+    exported.iter().for_each(|it| Stderr.caveats(&it.run, &it.manifest));
     let runs = if exported.len() > 1 { format!(" of {} runs", exported.len()) } else { String::new() };
     report::note(&format!("{} frames{runs}", exported.iter().map(|it| it.frames).sum::<u64>()));
     report::result(&out.to_string_lossy())

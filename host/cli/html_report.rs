@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::analysis::{self, ReportOptions};
-use crate::output::Manifest;
+use crate::analysis::{ReportOptions, ReportRequest};
 
 use super::probe::Labels;
-use super::report::{self, Failure};
+use super::report::{self, Failure, Stderr};
 
 #[derive(clap::Args)]
 #[command(mut_group("Labels", |group| group.requires("label")))]
@@ -34,8 +33,7 @@ pub fn main(Arguments { run, label, labels, capture, probe, out }: Arguments) ->
     let out = out
         .or_else(|| names.map(|name| run.join(name)).find(|path| path.symlink_metadata().is_err()))
         .unwrap_or_default();
-    Manifest::read(&run).iter().for_each(|manifest| report::caveats(&run, manifest));
     let options = ReportOptions { capture, labelling: label.map(|label| labels.labelling(&label)), probe };
-    report::mismatches("the probe", &analysis::report(&run, &options, &out)?);
+    ReportRequest { run, options, out: out.clone() }.run(&Stderr)?;
     report::result(&out.to_string_lossy())
 }

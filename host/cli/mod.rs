@@ -6,6 +6,7 @@ mod export;
 mod html_report;
 mod init;
 mod inspect;
+mod merge;
 mod plugin;
 mod predict;
 mod probe;
@@ -13,8 +14,8 @@ mod progress;
 mod report;
 mod run;
 mod serve;
-mod shard;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
@@ -36,7 +37,7 @@ enum Command {
     /// Run a pipeline, and print the path of its run folder
     Run(run::Arguments),
     /// Join a run's shards into one run folder, and run its sinks
-    Merge(shard::MergeArguments),
+    Merge(merge::Arguments),
     /// Find a pipeline's mistakes and show what it would do, without running it
     Check(check::Arguments),
     /// Write a starter pipeline that runs as it is
@@ -69,7 +70,12 @@ enum Command {
 
 /// Parses the command line, runs the command, and returns its exit status.
 pub fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    execute(std::env::args_os()).into()
+}
+
+/// Like [`main`], for a command line whose first word is the program.
+pub fn execute(line: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = Arguments::parse_from(line);
     // llama.cpp's log is hidden by default, since our errors already include its messages.
     let filter = EnvFilter::try_from_env("TAPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("tapline=info"));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
@@ -79,7 +85,7 @@ pub fn main() -> ExitCode {
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());
     let result = match arguments.command {
         Command::Run(arguments) => run::main(&arguments),
-        Command::Merge(arguments) => shard::merge(&arguments),
+        Command::Merge(arguments) => merge::main(&arguments),
         Command::Check(arguments) => check::main(&arguments),
         Command::Init(arguments) => init::main(&arguments),
         Command::Schema => report::result(&format!("{:#}", crate::pipeline::schema())),
@@ -97,5 +103,5 @@ pub fn main() -> ExitCode {
         Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Plugin(command) => plugin::main(command),
     };
-    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    result.map_or_else(Failure::report, |()| 0)
 }

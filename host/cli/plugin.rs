@@ -9,7 +9,8 @@ use crate::plugin::{BUILTINS, Declaration, Plugin, PluginLimits, Role, Source};
 use crate::runner::Recording;
 use clap::{Subcommand, ValueEnum};
 
-use super::report::{self, Failure};
+use super::report::{self, Failure, Stderr};
+use crate::analysis::Notes;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -155,6 +156,6 @@ fn warn_of_mismatches(plugin: &Plugin, manifest: &Manifest, captures: &[String])
         let rows = given.flat_map(|(name, info)| {
             info.rows.iter().map(move |row| Provenance::of(&manifest.model, &manifest.pipeline["capture"][name], row))
         });
-        report::mismatches(&path.to_string_lossy(), &fitted.least_mismatches(rows));
+        Stderr.mismatches(&path.to_string_lossy(), &fitted.least_mismatches(rows));
     }
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 
-use super::report::{self, Failure};
-use crate::analysis::Probe;
-use crate::output::{Manifest, NewFile, SweepSummary};
+use super::report::{self, Failure, Stderr};
+use crate::analysis::PredictRequest;
+use crate::output::{NewFile, SweepSummary};
 use crate::prompt::cell_text;
 
 #[derive(clap::Args)]
@@ -39,12 +39,8 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     let mut needs_header = !arguments.json;
     for name in names {
         let run = name.as_ref().map_or(arguments.run.clone(), |name| arguments.run.join(name));
-        let manifest = Manifest::read(&run)?;
-        report::caveats(&run, &manifest);
-        let probe = Probe::read(&arguments.probe, manifest.model.layers)?;
-        let target = probe.target(&manifest, arguments.capture.as_deref())?;
-        report::mismatches("the probe", &target.mismatches);
-        for prediction in probe.predict(&run, &target)? {
+        let request = PredictRequest { run, probe: arguments.probe.clone(), capture: arguments.capture.clone() };
+        for prediction in request.run(&Stderr)? {
             // Converts through text, so that an f32 keeps its shortest spelling.
             let text = serde_json::to_string(&prediction?).unwrap_or_default();
             let mut fields: serde_json::Map<String, Json> = serde_json::from_str(&text).unwrap_or_default();

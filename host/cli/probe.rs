@@ -1,12 +1,11 @@
 //! `tapline probe`, and the flags for labels that other commands share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::analysis::{self, Classes, Dataset, Labelling, LayerScore, ProbeOptions};
-use crate::output::NewFile;
+use crate::analysis::{Labelling, LayerScore, ProbeOptions, ProbeRequest};
 use serde_json::json;
 
-use super::report::{self, Failure};
+use super::report::{self, Failure, Stderr};
 
 /// The flags that accompany `--label`.
 #[derive(clap::Args)]
@@ -47,43 +46,6 @@ struct Data {
     labels: Labels,
 }
 
-impl Data {
-    fn open(&self, run: &Path, labels: Option<&PathBuf>, classes: Classes) -> Result<Dataset, Failure> {
-        let mut labelling =
-            Labelling { file: labels.or(self.labels.labels.as_ref()).cloned(), ..self.labels.labelling(&self.label) };
-        // A test run has no folds, so it need not have the column.
-        labelling.group.take_if(|_| matches!(classes, Classes::Like(_)));
-        let data = Dataset::open(&[run.to_owned()], self.capture.as_deref(), &labelling, classes)?;
-        report::caveats(run, &data.manifest);
-        Ok(data)
-    }
-}
-
-/// Describes a data set's size and class balance in one line.
-pub fn describe_dataset(data: &Dataset, label: &str) -> String {
-    let (frames, positives) = (data.classes.len(), count_positives(data));
-    format!("{frames} frames of `{}`, {positives} of them with {label} = {:?}", data.capture, data.positive)
-}
-
-fn count_positives(data: &Dataset) -> usize {
-    data.classes.iter().filter(|&&class| class).count()
-}
-
-/// Warns if the test run shares prompts with the training run, or captured other hidden states.
-fn warn_about_test_run(data: &Dataset, test: &Dataset) {
-    match test.overlap(data) {
-        (0, _) => {}
-        (shared, all) => {
-            report::note(&format!("warning: {shared} of the test's {all} prompts are in the training run too"))
-        }
-    }
-    let common_row =
-        (0..data.rows.len()).find_map(|row| Some((row, test.rows.iter().position(|it| *it == data.rows[row])?)));
-    if let Some((train_row, test_row)) = common_row {
-        report::mismatches("the probe", &data.provenance(train_row).mismatches(&test.provenance(test_row), true));
-    }
-}
-
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -116,44 +78,20 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<(), Failure> {
     let Arguments { data: source, layer, folds, l2, seed, .. } = arguments;
-    let data = source.open(&source.run, None, Classes::ByLabel)?;
-    let file = arguments.out.as_deref().map(NewFile::create).transpose()?;
-    let test =
-        arguments.test.as_deref().map(|run| source.open(run, arguments.test_labels.as_ref(), Classes::Like(&data)));
-    let test = test.transpose()?;
-    if file.is_some() && data.rows.iter().all(|row| row.layer.is_none()) {
-        return Err(Failure::new(
-            format!("a saved probe names a layer, and {} has none; leave out --out", data.rows[0]),
-            true,
-        ));
-    }
-    report::note(&describe_dataset(&data, &source.label));
-    if let Some(test) = &test {
-        report::note(&format!("The test has {}", describe_dataset(test, &source.label)));
-        warn_about_test_run(&data, test);
-    }
-    let probed =
-        analysis::probe(&data, test.as_ref(), &ProbeOptions { layer: *layer, folds: *folds, l2: *l2, seed: *seed })?;
-    let best = &probed.layers[probed.best].row;
-    if probed.layers.iter().any(|layer| !layer.converged) {
-        report::note("warning: some probes stopped short of their optimum; raise --l2");
-    }
-    let has_folds = probed.layers[0].cross_validated.is_some();
-    if test.is_some() && probed.layers.len() > 1 && !has_folds {
-        report::note(
-            "warning: the training run is too small to choose a layer by, so the first is taken; give --layer",
-        );
-    }
-    if let Some((file, path)) = file.zip(arguments.out.as_ref()) {
-        probed.probe.save(file)?;
-        report::note(&format!("Saved the probe of {best} as {}", path.display()));
-    }
+    let request = ProbeRequest {
+        run: source.run.clone(),
+        capture: source.capture.clone(),
+        labelling: source.labels.labelling(&source.label),
+        test: arguments.test.clone(),
+        test_labels: arguments.test_labels.clone(),
+        options: ProbeOptions { layer: *layer, folds: *folds, l2: *l2, seed: *seed },
+        out: arguments.out.clone(),
+    };
+    let probed = request.run(&Stderr)?;
     if arguments.json {
-        let (frames, layers) = (data.classes.len(), &probed.layers);
-        let test = test.map(|test| json!({"frames": test.classes.len(), "positives": count_positives(&test)}));
-        let json = json!({"capture": data.capture, "positive": data.positive, "frames": frames, "positives": count_positives(&data), "test": test, "folds": probed.folds, "best_layer": best.layer, "layers": layers});
-        return report::result(&format!("{json:#}"));
+        return report::result(&format!("{:#}", json!(probed)));
     }
+    let (best, has_folds) = (&probed.layers[probed.best].row, probed.layers[0].cross_validated.is_some());
     let is_plain = probed.layers.iter().all(|it| it.row.point == best.point && it.row.token.is_none());
     let line = |(index, LayerScore { row, score, baseline, cross_validated, .. }): (usize, &LayerScore)| {
         let token = row.token.map(|token| format!(", token {token}")).unwrap_or_default();

@@ -1,8 +1,8 @@
 //! Printing results and errors. Neither panics on a closed pipe, as `println!` does.
 
 use std::io::{self, IsTerminal, Write};
-use std::process::ExitCode;
 
+use crate::analysis::Notes;
 use crate::pipeline::Problem;
 use crate::runner::Error;
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource};
@@ -19,9 +19,9 @@ impl Failure {
     }
 
     /// Prints it, and returns the exit status: 2 if the call or the pipeline is wrong, or else 1.
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         note(self.text.trim_end());
-        ExitCode::from(if self.is_usage { 2 } else { 1 })
+        if self.is_usage { 2 } else { 1 }
     }
 }
 
@@ -56,29 +56,17 @@ pub fn render(problem: &Problem) -> String {
     text
 }
 
-/// Warns if a run is unfinished, is only a shard, failed `--verify`, or has failed prompts.
-pub fn caveats(run: &std::path::Path, manifest: &crate::output::Manifest) {
-    if manifest.error.is_some() {
-        note(&format!("warning: {} is an unfinished run", run.display()));
-    }
-    if let Some(info) = &manifest.shard {
-        note(&format!("warning: {} is shard {} of a run; `tapline merge` joins them", run.display(), info.shard));
-    }
-    if manifest.verified.as_ref().is_some_and(|verified| !verified.passed) {
-        note(&format!("warning: {} did not pass --verify", run.display()));
-    }
-    if manifest.counts.failed > 0 {
-        note(&format!(
-            "warning: {} of the prompts of {} failed, and have no frames",
-            manifest.counts.failed,
-            run.display()
-        ));
-    }
-}
+/// Prints an analysis's notes on standard error.
+pub struct Stderr;
 
-/// Warns of each way in which the hidden states differ from those that `subject`, such as a probe, was fitted on.
-pub fn mismatches(subject: &str, mismatches: &[String]) {
-    mismatches.iter().for_each(|it| note(&printable(&format!("warning: {subject} {it}"))));
+impl Notes for Stderr {
+    fn inform(&self, text: &str) {
+        note(text);
+    }
+
+    fn warn(&self, text: &str) {
+        note(&printable(&format!("warning: {text}")));
+    }
 }
 
 /// Formats a table with aligned columns. A cell's line breaks and tabs are written as escapes.

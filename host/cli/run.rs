@@ -26,7 +26,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "watch")]
     resume: bool,
     /// Run share I, from 0, of N shares of the prompts, into DIR/shard-I-of-N. `auto` asks a Slurm job array
-    #[arg(long, value_name = "I/N|auto", value_parser = super::shard::parse, conflicts_with = "watch")]
+    #[arg(long, value_name = "I/N|auto", value_parser = Shard::parse_flag, conflicts_with = "watch")]
     shard: Option<Shard>,
     /// Run again whenever the pipeline or a file that it names is saved, with the model kept loaded
     #[arg(long)]
@@ -86,7 +86,7 @@ fn execute(
         Event::Written(finished) => {
             live = Live::default();
             show_summary(arguments, &finished);
-            objected = objected.or(objection(&finished));
+            objected = objected.or(finished.objection());
         }
         Event::Finished(..) => {}
     };
@@ -102,7 +102,7 @@ fn execute(
 }
 
 /// Makes the first Ctrl-C or SIGTERM cancel the run. The second ends the process at once.
-fn cancel_on_signal(CancelToken(flag): &CancelToken) {
+fn cancel_on_signal(CancelToken { is_cancelled: flag, .. }: &CancelToken) {
     // If no handler can be installed, the signal ends the process, which a run survives too.
     for signal in [SIGINT, SIGTERM] {
         let _ =
@@ -110,23 +110,9 @@ fn cancel_on_signal(CancelToken(flag): &CancelToken) {
     }
 }
 
-fn show_summary(arguments: &Arguments, Report { manifest, was_complete, .. }: &Report) {
-    if arguments.verify.is_some() && (*was_complete || manifest.verified.is_none()) {
-        report::note("warning: --verify checks only prompts that are run now and succeed, and there were none");
-    }
-    report::note(&if *was_complete { "The run is whole already.".into() } else { summary(manifest) });
-}
-
-/// Why a run did not pass `--verify`, if it did not.
-fn objection(finished: &Report) -> Option<&'static str> {
-    let verified = finished.manifest.verified.as_ref().filter(|verified| !verified.passed)?;
-    Some(match verified.worst <= verified.bound {
-        true => "--verify found nothing to compare: the prompts have no frames, or their answers part before the first",
-        false => {
-            "the run does not agree with the plain path. If `session.precision` or `session.cache_type` is set, \
-             remove it; else use `session: {fast: false, kernels: stock}` for this model and device"
-        }
-    })
+fn show_summary(arguments: &Arguments, finished: &Report) {
+    arguments.verify.and(finished.unverified()).inspect(|why| report::note(&format!("warning: {why}")));
+    report::note(&if finished.was_complete { "The run is whole already.".into() } else { summary(&finished.manifest) });
 }
 
 fn summary(manifest: &Manifest) -> String {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use super::pace::Pace;
 use super::scheduler::{CacheEdit, Scheduler, SchedulerOutput};
 use super::sizing::{CACHE_STEP, FittedSize, Size, Sizer};
+use super::steer::SteeredToken;
 use super::step_tap::StepTap;
 use super::task_state::{NextAction, Shortcuts, StepResult, TaskState};
 use super::{EngineOptions, Event, Stats, Task, TaskId};
@@ -29,6 +31,8 @@ pub struct Engine {
     /// The last events of tasks that did not fit, for the next step to return.
     pub(super) failures: Vec<Event>,
     pub(super) stats: Stats,
+    /// While this is set, a step on the CPU fails at once.
+    pub(crate) abort: Arc<AtomicBool>,
     pace: Pace,
 }
 
@@ -51,6 +55,7 @@ impl Engine {
             tasks: BTreeMap::new(),
             failures: Vec::new(),
             stats: Stats::default(),
+            abort: Arc::default(),
             pace: Pace::default(),
         })
     }
@@ -169,10 +174,11 @@ impl Engine {
             wanted.push(self.tasks.get_mut(&span.id).ok_or_else(unknown)?.route(span, &mut step.rows, &mut tap, last));
         }
         // Rows that are only recomputed are steered too.
-        for (index, (row, (task, position))) in step.rows.iter().zip(&step.owners).enumerate() {
-            for steered in self.tasks.get(task).ok_or_else(unknown)?.task.steering(*position) {
-                tap.steer(&steered.interventions, index, row.keep, step.depth);
-            }
+        for (index, (row, &(id, position))) in step.rows.iter().zip(&step.owners).enumerate() {
+            let task = &self.tasks.get(&id).ok_or_else(unknown)?.task;
+            let is_generated = position >= task.tokens.len();
+            let origin = SteeredToken { prompt: id.prompt, position, token: row.token, is_generated };
+            task.steering(position).for_each(|steered| tap.steer(steered, index, origin, row.keep, step.depth));
         }
         let readings = self.decode(&step, tap)?;
 

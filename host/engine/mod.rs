@@ -45,6 +45,9 @@ pub use plan::{CapturePlan, Dtype, OnError, Plan, Pool, Tokens};
 pub(crate) use resize::{Reuse, SessionEstimate};
 pub use site::{Label, Point, Site, SiteError};
 pub use stats::{FastPaths, MemoryUse, Stats};
+pub(crate) use steer::RowFunction;
+#[cfg(feature = "python")]
+pub(crate) use steer::SteeredToken;
 pub use steer::{SteerMode, Steering};
 pub use stream::Stream;
 pub use task::{Event, Task, TaskId};

@@ -17,6 +17,9 @@ pub(crate) enum Reuse {
     Identical,
     /// Any session that is large enough. Its size decides the batches, and so the rounding.
     LargeEnough,
+    /// The same, after work in which no prompt failed. The cache then holds no NaN, so it is not zeroed, which would
+    /// take longer than a short prompt does.
+    LargeEnoughAndClean,
 }
 
 /// The session that an engine would create for some prompts.
@@ -35,8 +38,8 @@ impl Engine {
         let held = self.session.take().or(self.spare.take());
         self.clear();
         match held {
-            Some((mut session, sizes)) if reuse == Reuse::LargeEnough => {
-                session.wipe()?;
+            Some((mut session, sizes)) if reuse != Reuse::Identical => {
+                session.wipe(reuse == Reuse::LargeEnough)?;
                 self.scheduler = Scheduler::new(self.sizer.capacity(sizes.actual));
                 self.adopt(session, sizes);
             }
@@ -182,12 +185,13 @@ impl Engine {
             self.sizer.session(spare) == self.sizer.session(size) && spare.computes_logits == size.computes_logits
         };
         match self.spare.take().filter(|(_, sizes)| is_identical(sizes.actual)) {
-            Some((mut session, _)) => session.wipe().map(|()| session),
+            Some((mut session, _)) => session.wipe(true).map(|()| session),
             None => self.sizer.open(size).inspect(|_| self.stats.sessions_created += 1),
         }
     }
 
-    fn adopt(&mut self, session: Session, sizes: FittedSize) {
+    fn adopt(&mut self, mut session: Session, sizes: FittedSize) {
+        session.abort_on(self.abort.clone());
         let planned = self.sizer.bytes(sizes.actual);
         self.stats.session = Some(self.sizer.resolved(&session, sizes.actual));
         self.stats.memory = self.stats.memory.max(MemoryUse { planned, allocated: session.allocated_bytes() });

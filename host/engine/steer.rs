@@ -1,11 +1,12 @@
-//! Steering: interventions on the residual stream of chosen tokens.
+//! Steering: interventions on the rows of chosen tokens.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Pick, Site};
+use super::{Label, Pick, Point, Site};
+use crate::llama::{TapError, Token};
 
 /// Steered values are clamped to this, so that their squares stay finite. A NaN in the cache would
 /// reach other sequences, through attention's masked sums.
@@ -37,15 +38,37 @@ pub struct Steering {
 #[derive(Debug)]
 pub(super) struct Intervention {
     pub site: Site,
-    mode: SteerMode,
-    scale: f32,
-    vector: Vec<f32>,
+    action: Action,
+}
+
+#[derive(Debug)]
+enum Action {
+    Vector { mode: SteerMode, scale: f32, vector: Vec<f32> },
+    Call { steering: String, function: Arc<dyn RowFunction> },
+}
+
+/// The caller's own intervention. It runs on the decoding thread, in the middle of a pass.
+pub(crate) trait RowFunction: std::fmt::Debug + Send + Sync {
+    /// Changes one site's rows, which lie end to end. There is a row for each of `tokens`.
+    fn call(&self, site: &Label, tokens: &[SteeredToken], rows: &mut [f32]) -> Result<(), TapError>;
+}
+
+/// The token that a steered row belongs to.
+#[derive(Debug, Clone, Copy)]
+#[cfg_attr(not(feature = "python"), expect(dead_code))]
+pub(crate) struct SteeredToken {
+    pub prompt: u64,
+    pub position: usize,
+    pub token: Token,
+    pub is_generated: bool,
 }
 
 /// The tokens of one task that a steering changes.
 #[derive(Debug, Clone)]
 pub(super) struct Steered {
     pub interventions: Arc<[Intervention]>,
+    /// The steering's index in the plan. Steerings apply in that order.
+    pub order: usize,
     hash: u64,
     /// The positions in the prompt, in order.
     positions: Vec<usize>,
@@ -84,10 +107,23 @@ impl Steering {
             hasher.update(site.depth.0.to_le_bytes());
             hasher.update(site.label.to_string());
             hasher.update(bytemuck::cast_slice(&vector));
-            interventions.extend((scale != 0.0).then_some(Intervention { site, mode, scale, vector }));
+            let action = Action::Vector { mode, scale, vector };
+            interventions.extend((scale != 0.0).then_some(Intervention { site, action }));
         }
         let hash = bytemuck::pod_read_unaligned(&hasher.finalize()[..8]);
         Ok(Self { name: name.to_owned(), picks, interventions: interventions.into(), hash })
+    }
+
+    /// Lets a function change the picked tokens' rows at each site.
+    pub(crate) fn calling(name: &str, function: &Arc<dyn RowFunction>, sites: Vec<Site>, picks: Vec<Pick>) -> Self {
+        let action = || Action::Call { steering: name.to_owned(), function: function.clone() };
+        let interventions = sites.into_iter().map(|site| Intervention { site, action: action() }).collect();
+        Self {
+            name: name.to_owned(),
+            picks,
+            interventions,
+            hash: bytemuck::pod_read_unaligned(&Sha256::digest(name)[..8]),
+        }
     }
 
     /// Whether it can make a difference to a site.
@@ -98,39 +134,64 @@ impl Steering {
 
     /// Returns its name, and what it does in a few words.
     pub(crate) fn describe(&self) -> (&str, String) {
-        let Some(Intervention { mode, scale, .. }) = self.interventions.first() else {
-            return (&self.name, "does nothing at scale 0".into());
+        let Some(first) = self.interventions.first() else { return (&self.name, "does nothing at scale 0".into()) };
+        let norm = |intervention: &Intervention| match &intervention.action {
+            Action::Vector { vector, .. } => vector.iter().map(|value| value * value).sum::<f32>().sqrt(),
+            Action::Call { .. } => 0.0,
+        };
+        let what = match first.action {
+            Action::Vector { mode: SteerMode::Add, scale, .. } => {
+                let largest = self.interventions.iter().map(norm).fold(0.0, f32::max);
+                format!("adds {scale} times a vector of norm up to {largest:.3}")
+            }
+            Action::Vector { scale, .. } => format!("removes {scale} times the projection on a vector"),
+            Action::Call { .. } => "calls a function".into(),
         };
         let layers = Vec::from_iter(self.interventions.iter().filter_map(|intervention| intervention.site.label.layer));
-        let norms = self
-            .interventions
-            .iter()
-            .map(|intervention| intervention.vector.iter().map(|value| value * value).sum::<f32>().sqrt());
-        let what = match mode {
-            SteerMode::Add => format!("adds {scale} times a vector of norm up to {:.3}", norms.fold(0.0, f32::max)),
-            SteerMode::Ablate => format!("removes {scale} times the projection on a vector"),
+        let place = match first.site.label.point {
+            _ if layers.is_empty() => first.site.label.to_string(),
+            None | Some(Point::ResidPost) => format!("the layers {layers:?}"),
+            Some(point) => format!("{point} of the layers {layers:?}"),
         };
-        (&self.name, format!("{what} at the layers {layers:?}"))
+        (&self.name, format!("{what} at {place}"))
     }
 
-    /// Applies it to a task's `positions`, which are in order. Returns None if its scale is 0.
-    pub(super) fn at(&self, positions: Vec<usize>, generated: bool) -> Option<Steered> {
-        (!self.interventions.is_empty()).then(|| Steered {
-            interventions: self.interventions.clone(),
-            hash: self.hash,
-            positions,
-            generated,
-        })
+    /// Applies it to a prompt's `positions`, which are in order. Returns None if its scale is 0.
+    pub(super) fn at(&self, order: usize, prompt: u64, positions: Vec<usize>, generated: bool) -> Option<Steered> {
+        let hash = match self.interventions.first()?.action {
+            Action::Vector { .. } => self.hash,
+            // A function may treat each prompt differently, so no two prompts can share the rows that it changes.
+            Action::Call { .. } => mix(self.hash, prompt),
+        };
+        Some(Steered { interventions: self.interventions.clone(), order, hash, positions, generated })
     }
 }
 
 impl Intervention {
-    pub fn apply(&self, row: &mut [f32]) {
-        let dot = |row: &[f32]| row.iter().zip(&self.vector).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
-        let factor = f64::from(self.scale) * if self.mode == SteerMode::Add { 1.0 } else { -dot(row) };
-        for (value, &step) in row.iter_mut().zip(&self.vector) {
-            *value = ((f64::from(*value) + factor * f64::from(step)) as f32).clamp(-LARGEST, LARGEST);
+    /// Changes the rows of some tokens, which lie end to end.
+    pub fn apply(&self, tokens: &[SteeredToken], rows: &mut [f32]) -> Result<(), TapError> {
+        match &self.action {
+            Action::Vector { mode, scale, vector } => {
+                for row in rows.chunks_mut(vector.len()) {
+                    let dot = || row.iter().zip(vector).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+                    let factor = f64::from(*scale) * if *mode == SteerMode::Add { 1.0 } else { -dot() };
+                    for (value, &step) in row.iter_mut().zip(vector) {
+                        *value = (f64::from(*value) + factor * f64::from(step)) as f32;
+                    }
+                }
+            }
+            Action::Call { steering, function } => {
+                function.call(&self.site.label, tokens, rows)?;
+                if let Some(index) = rows.iter().position(|value| !value.is_finite()) {
+                    let (label, SteeredToken { prompt, position, .. }) =
+                        (&self.site.label, tokens[index / self.site.width()]);
+                    let place = format!("prompt {prompt}: steering `{steering}`, {label}, token {position}");
+                    return Err(format!("{place}: the function returned {}", rows[index]).into());
+                }
+            }
         }
+        rows.iter_mut().for_each(|value| *value = value.clamp(-LARGEST, LARGEST));
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Site;
 use super::matcher::{NodeMatcher, PassRows};
 use super::site::Depth;
-use super::steer::Intervention;
+use super::steer::{Intervention, Steered, SteeredToken};
 use crate::llama::{Address, Flow, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor};
 
 /// Sites that are read at the same token, and whose rows are laid end to end.
@@ -45,16 +45,26 @@ struct Watched {
     copies: Vec<RowCopy>,
     /// How many of `copies` are made.
     done: usize,
-    /// In order of token, and for one token in the order to be applied.
+    /// In order of token.
     changes: Vec<Change>,
     /// How many of `changes` are made.
     changed: usize,
 }
 
 struct Change {
+    /// The token's number in the step.
     token: usize,
+    origin: SteeredToken,
+    order: usize,
     interventions: Arc<[Intervention]>,
     index: usize,
+}
+
+impl Change {
+    /// It is equal for the changes of one intervention, and ascends in the order in which interventions apply.
+    fn key(&self) -> (usize, *const Intervention) {
+        (self.order, &self.interventions[self.index])
+    }
 }
 
 /// A row to copy: from a token of the step to an offset in a reading, which holds one group's rows for one token.
@@ -89,7 +99,8 @@ impl StepTap {
 
     /// Applies interventions to the step's token number `token`, at those sites that the step computes for it.
     /// Tokens must come in order.
-    pub fn steer(&mut self, interventions: &Arc<[Intervention]>, token: usize, keep: Keep, depth: Depth) {
+    pub fn steer(&mut self, steered: &Steered, token: usize, origin: SteeredToken, keep: Keep, depth: Depth) {
+        let Steered { interventions, order, .. } = steered;
         if !self.steered.contains_key(&interventions.as_ptr()) {
             let numbers = interventions
                 .iter()
@@ -101,7 +112,8 @@ impl StepTap {
             interventions.iter().zip(&self.steered[&interventions.as_ptr()]).enumerate()
         {
             if site.depth <= depth && (keep > Keep::Cache || !site.layout.kept_only) {
-                self.tensors[number].changes.push(Change { token, interventions: interventions.clone(), index });
+                let change = Change { token, origin, order: *order, interventions: interventions.clone(), index };
+                self.tensors[number].changes.push(change);
             }
         }
     }
@@ -206,8 +218,17 @@ impl StepTap {
         let (rows, first) = (self.pass.check(tensor, layout)?, places[0]);
         self.scratch.clear();
         rows.read(first..=places[count - 1], &mut self.scratch)?;
-        for (change, row) in due.iter().zip(places) {
-            change.interventions[change.index].apply(&mut self.scratch[(row - first) * layout.width..][..layout.width]);
+        let range = |row: usize| (row - first) * layout.width..(row - first + 1) * layout.width;
+        let mut changes = Vec::from_iter(due.iter().zip(places.into_iter().map(range)));
+        changes.sort_by_key(|(change, _)| change.key());
+        for group in changes.chunk_by(|(a, _), (b, _)| a.key() == b.key()) {
+            let origins = Vec::from_iter(group.iter().map(|(change, _)| change.origin));
+            let mut values = Vec::from_iter(group.iter().map(|(_, row)| &self.scratch[row.clone()])).concat();
+            let Change { interventions, index, .. } = group[0].0;
+            interventions[*index].apply(&origins, &mut values)?;
+            for ((_, row), values) in group.iter().zip(values.chunks(layout.width)) {
+                self.scratch[row.clone()].copy_from_slice(values);
+            }
         }
         watched.changed += count;
         Ok(rows.write(first, &self.scratch)?)

@@ -4,6 +4,8 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::arithmetic::prepare_node;
 use super::batch::Batch;
@@ -34,6 +36,8 @@ pub(super) struct Context {
     /// An `Rc` only because C holds its address, which a `Box`'s aliasing rules do not allow.
     tap_cell: Rc<TapCell>,
     transfers: Rc<Transfers>,
+    /// The flag that C reads in order to abort a pass.
+    abort: Option<Arc<AtomicBool>>,
     pub model: Model,
 }
 
@@ -102,18 +106,32 @@ impl Context {
         // SAFETY: the thread count is within ggml's limit, and the pool is freed after the context.
         let pool = unsafe {
             let mut params = sys::ggml_threadpool_params_default(params.n_threads.max(params.n_threads_batch));
+            // Idle threads spin for about 2 ms, which spans the gaps within a job. ggml's default is 50 times that, and
+            // slows down whatever needs the cores next.
+            params.poll = 1;
             let pool =
                 target.map_or_else(|| Rc::new(ThreadPool(sys::ggml_threadpool_new(&mut params))), |it| it.pool.clone());
             sys::llama_attach_threadpool(raw.as_ptr(), pool.0, pool.0);
             pool
         };
-        let context = Self { raw, pool, tap_cell, transfers: Rc::default(), model: model.clone() };
+        let context = Self { raw, pool, tap_cell, transfers: Rc::default(), abort: None, model: model.clone() };
         // SAFETY: the context is this model's.
         unsafe { model.adapters().apply(context.as_raw()) }.map(|()| context)
     }
 
     pub fn as_raw(&self) -> *mut sys::llama_context {
         self.raw.as_ptr()
+    }
+
+    /// While the flag is set, a pass fails after the CPU's next operation. A GPU finishes what it was given.
+    pub fn abort_on(&mut self, flag: Arc<AtomicBool>) {
+        unsafe extern "C" fn is_set(flag: *mut c_void) -> bool {
+            // SAFETY: it is the flag below, which the context keeps.
+            unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
+        }
+        let flag = Arc::as_ptr(self.abort.insert(flag)).cast_mut().cast();
+        // SAFETY: the context is live and idle, and is freed before the flag.
+        unsafe { sys::llama_set_abort_callback(self.as_raw(), Some(is_set), flag) }
     }
 
     pub fn memory(&self) -> Memory {

@@ -30,6 +30,7 @@ mod tap;
 mod tensor;
 mod transfer;
 mod vocab;
+mod weights;
 
 #[doc(hidden)]
 pub use adapter::ControlVector;
@@ -47,6 +48,8 @@ pub(crate) use footprint::Budget;
 pub use graph::{Address, Graph, GraphNode, Layout};
 pub use media::{Encoded, MEDIA_TOKEN, MediaRow, Part, ProjectorOptions, Signal};
 pub use model::{GpuLayers, Model, ModelOptions};
+#[cfg(feature = "python")]
+pub(crate) use modules::add_backend_folder;
 pub use options::SessionOptions;
 pub use projector::{Projector, Split};
 pub use sampler::{Chain, Grammar, Stage};
@@ -56,6 +59,8 @@ pub use tap::{Flow, Pass, Phase, Tap, observe};
 pub use tensor::{Node, Op, Rows, Tensor};
 pub(crate) use transfer::Later;
 pub use vocab::Special;
+#[cfg(feature = "python")]
+pub(crate) use weights::StoredWeight;
 
 /// The raw bindings, for use with [`Model::as_raw`] and [`Session::as_raw`].
 pub use llama_cpp_sys_2 as sys;

@@ -1,12 +1,21 @@
 //! Loads the GPU backends. Each is a shared library, so a missing driver disables only that backend.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::{backend, shim};
 
 /// In order of preference, for a card that several can drive.
 const BACKENDS: [&str; 2] = ["cuda", "vulkan"];
+
+/// The folders of the Python packages that hold backends.
+static PACKAGES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Looks for backends in this folder too. It has an effect only before the first model is loaded.
+#[cfg(feature = "python")]
+pub(crate) fn add_backend_folder(folder: PathBuf) {
+    PACKAGES.lock().unwrap_or_else(PoisonError::into_inner).push(folder);
+}
 
 /// Why a backend's library gave no GPU.
 struct LoadFailure {
@@ -54,7 +63,7 @@ fn load_all() -> Vec<String> {
     BACKENDS.into_iter().filter_map(problem).collect()
 }
 
-/// The folders in `TAPLINE_BACKENDS`, and those of the program. A relative one would depend on the working folder.
+/// The folders in `TAPLINE_BACKENDS`, of packages, and of the program. A relative one would depend on the working folder.
 fn folders() -> impl Iterator<Item = PathBuf> {
     let named = Vec::from_iter(std::env::split_paths(&std::env::var_os("TAPLINE_BACKENDS").unwrap_or_default()));
     let (named, relative): (Vec<_>, Vec<_>) = named.into_iter().partition(|folder| folder.is_absolute());
@@ -63,7 +72,8 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     }
     let program = std::env::current_exe().and_then(|path| path.canonicalize()).ok();
     let beside = program.as_deref().and_then(Path::parent).map(|bin| [bin.to_owned(), bin.join("../lib/tapline")]);
-    named.into_iter().chain(beside.into_iter().flatten())
+    let packages = PACKAGES.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    named.into_iter().chain(packages).chain(beside.into_iter().flatten())
 }
 
 fn load(path: &Path) -> Result<(), LoadFailure> {

@@ -1,9 +1,10 @@
 //! Which GPUs get which of a model's layers.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::CStr;
 
 use super::device::{self, Device, DeviceMemory};
-use super::{Error, GpuLayers, ModelOptions, backend, shim};
+use super::weights::StoredWeight;
+use super::{Error, GpuLayers, ModelOptions};
 
 /// Weights leave an eighth of a GPU's free memory for sessions, up to this many bytes.
 const RESERVE: u64 = 1 << 30;
@@ -98,22 +99,10 @@ pub(super) struct WeightSizes {
 impl WeightSizes {
     /// Returns None if the header cannot be read.
     pub fn read(path: &CStr) -> Option<Self> {
-        type Listed = Vec<(String, u64, bool)>;
-        unsafe extern "C" fn take(listed: *mut c_void, name: *const c_char, bytes: usize, is_quantised: bool) {
-            // SAFETY: the shim passes the list below back, with a C string.
-            unsafe { (*listed.cast::<Listed>()).push((backend::text(name), bytes as u64, is_quantised)) }
-        }
-        let mut listed = Listed::new();
-        backend::enter();
-        // SAFETY: the path and the list outlive the call.
-        if !backend::quietly(|| unsafe { shim::tl_list_weights(path.as_ptr(), (&raw mut listed).cast(), Some(take)) }) {
-            backend::take_error();
-            return None;
-        }
-
-        let is_tied = listed.iter().all(|(name, ..)| name != "output.weight");
+        let listed = StoredWeight::list(path).ok()?;
+        let is_tied = listed.iter().all(|weight| weight.name != "output.weight");
         let (mut layers, mut head) = (Vec::new(), 0);
-        for (name, bytes, _) in &listed {
+        for StoredWeight { name, bytes, .. } in &listed {
             match name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok()) {
                 Some(block @ ..MAX_BLOCKS) => {
                     layers.resize(layers.len().max(block + 1), 0);
@@ -124,7 +113,7 @@ impl WeightSizes {
             }
         }
         layers.push(head);
-        Some(Self { layers, is_quantised: listed.iter().any(|&(.., is_quantised)| is_quantised) })
+        Some(Self { layers, is_quantised: listed.iter().any(StoredWeight::is_quantised) })
     }
 }
 

@@ -1,5 +1,8 @@
 //! Decodes sequences on one llama.cpp context, and tracks what each holds.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use super::batch::{Batch, first_pass};
 use super::context::{Context, Sizes};
 use super::draft::{self, Speculator};
@@ -81,6 +84,11 @@ impl Session {
         self.narrows_head = narrows && self.memory != Memory::Bidirectional;
     }
 
+    /// While the flag is set, a decode on the CPU fails within one operation.
+    pub(crate) fn abort_on(&mut self, flag: Arc<AtomicBool>) {
+        self.context.abort_on(flag);
+    }
+
     /// The most rows of a pass that may be kept, and the [`Keep`] from which a row counts towards that.
     fn kept_limit(&self) -> (usize, Keep) {
         (self.sizes.kept, if self.narrows_head { Keep::Logits } else { Keep::State })
@@ -131,9 +139,9 @@ impl Session {
 
     /// Makes the session compute as a new one does, whatever it did before. After an error, drop it.
     ///
-    /// Unlike [`reset_all`](Self::reset_all) it zeroes the cache: a NaN in a free cell can get past the attention mask.
-    pub(crate) fn wipe(&mut self) -> Result<(), Error> {
-        self.clear(true);
+    /// With `zero` it also overwrites the cache, since a NaN in a free cell can get past the attention mask.
+    pub(crate) fn wipe(&mut self, zero: bool) -> Result<(), Error> {
+        self.clear(zero);
         (self.narrows_head, self.logits) = (false, Vec::new());
         self.speculator
             .iter_mut()

@@ -8,7 +8,7 @@ use crate::engine::{Frame, Outcome};
 /// All the shards of a run, or a run that has none.
 pub(crate) struct Joined {
     /// Each shard's folder and manifest, by shard index.
-    parts: Vec<(PathBuf, Manifest)>,
+    pub parts: Vec<(PathBuf, Manifest)>,
     /// The manifest that an unsharded run would have, except that the shards' times are added up.
     pub manifest: Manifest,
 }
@@ -75,19 +75,42 @@ impl Joined {
         Ok(Some((summary, runs)))
     }
 
+    /// Fails if a part lacks a file, or has an array of another shape or type than its manifest says.
+    #[cfg(feature = "python")]
+    pub fn check_files(&self) -> Result<(), Error> {
+        self.parts
+            .iter()
+            .try_for_each(|(folder, manifest)| Reader::of_captures(folder, manifest.clone(), |_| true).map(drop))
+    }
+
+    /// Calls `take` with each prompt's result in order, and reads no array.
+    #[cfg(feature = "python")]
+    pub fn each_result(&self, mut take: impl FnMut(Outcome)) -> Result<(), Error> {
+        self.each_with(&|_| false, |outcome, _| {
+            take(outcome);
+            Ok(())
+        })
+    }
+
     /// Calls `take` with each prompt in order, and with its frames of one capture or of all that are stored.
     pub fn each<E: From<Error>>(
         &self,
         capture: Option<&str>,
+        take: impl FnMut(Outcome, Vec<Frame>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each_with(&|name| capture.is_none_or(|capture| capture == name), take)
+    }
+
+    fn each_with<E: From<Error>>(
+        &self,
+        is_wanted: &dyn Fn(&str) -> bool,
         mut take: impl FnMut(Outcome, Vec<Frame>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut starts = vec![0u64; self.manifest.captures.len()];
         for (folder, manifest) in &self.parts {
             let (mut next, before) = (manifest.shard.as_ref().map(|info| info.prompts.start), starts.clone());
             let miscounted = || Error::reading(folder)("its results and its manifest disagree; was it edited?");
-            for stored in
-                Reader::of_captures(folder, manifest.clone(), |name| capture.is_none_or(|capture| capture == name))?
-            {
+            for stored in Reader::of_captures(folder, manifest.clone(), is_wanted)? {
                 let (mut outcome, frames) = stored?;
                 for (name, start) in manifest.captures.keys().zip(&mut starts) {
                     let span = outcome.frames.get_mut(name).ok_or_else(miscounted)?;

@@ -1,6 +1,7 @@
 //! `manifest.json`: what ran, and what each array is.
 
 use std::path::Path;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{SWEEP_FILE, open_regular};
 use super::{Error, Shard, ShardInfo};
-use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Usage};
+use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Stats, Totals, Usage};
 use crate::llama::{self, Model};
 
 /// The content of a run folder's `manifest.json`: what ran, and what each array holds.
@@ -81,6 +82,40 @@ pub struct Verified {
 impl Manifest {
     /// The layout that this version writes.
     pub const FORMAT: u32 = 1;
+
+    /// The manifest after a job that began with this one. `totals` include what this one has, and `stats` and `time` do not.
+    pub(crate) fn after(&self, totals: &Totals, stats: &Stats, time: Duration) -> Self {
+        let mut manifest = self.clone();
+        manifest.captures.values_mut().zip(&totals.frames).for_each(|(capture, &frames)| capture.shape[0] = frames);
+        manifest.session = stats.session.clone().or(manifest.session);
+        manifest.memory = manifest.memory.max(stats.memory);
+        manifest.fast_paths = manifest.fast_paths.or(stats.fast_paths);
+        let Manifest { counts, timings, .. } = &mut manifest;
+        (counts.prompts, counts.failed, counts.usage, counts.draft) =
+            (totals.prompts, totals.failed, totals.usage, totals.draft);
+        counts.decoded_tokens += stats.tokens;
+        counts.steps += stats.steps;
+        timings.run += time.as_secs_f64();
+        timings.first_token = timings
+            .first_token
+            .map(|_| totals.first_tokens.as_secs_f64() / (totals.prompts - totals.failed).max(1) as f64);
+        manifest
+    }
+
+    /// What a reader of the run in `folder` should be warned of.
+    pub(crate) fn caveats(&self, folder: &Path) -> Vec<String> {
+        let (run, failed) = (folder.display(), self.counts.failed);
+        let has_failed_verify = self.verified.as_ref().is_some_and(|verified| !verified.passed);
+        let all = [
+            self.error.as_ref().map(|_| format!("{run} is an unfinished run")),
+            self.shard
+                .as_ref()
+                .map(|info| format!("{run} is shard {} of a run; `tapline merge` joins them", info.shard)),
+            has_failed_verify.then(|| format!("{run} did not pass --verify")),
+            (failed > 0).then(|| format!("{failed} of the prompts of {run} failed, and have no frames")),
+        ];
+        all.into_iter().flatten().collect()
+    }
 
     /// Whether each record gave several prompts, through `prompts.variants`.
     pub(crate) fn has_variants(&self) -> bool {

@@ -117,7 +117,7 @@ pub(crate) fn header(dtype: Dtype, [frames, rows, width]: [u64; 3]) -> Vec<u8> {
 }
 
 /// NumPy's name for a type. It has no bfloat16, so those bits are stored as integers.
-pub(super) fn descr(dtype: Dtype) -> &'static str {
+pub(crate) fn descr(dtype: Dtype) -> &'static str {
     match dtype {
         Dtype::F32 => "<f4",
         Dtype::F16 => "<f2",
@@ -126,7 +126,7 @@ pub(super) fn descr(dtype: Dtype) -> &'static str {
 }
 
 /// The bytes that store `values` as `dtype`. For `f32` nothing is copied, since all our targets are little-endian.
-pub(super) fn stored_bytes(dtype: Dtype, values: &[f32]) -> Cow<'_, [u8]> {
+pub(crate) fn stored_bytes(dtype: Dtype, values: &[f32]) -> Cow<'_, [u8]> {
     if dtype == Dtype::F32 {
         return Cow::Borrowed(bytemuck::cast_slice(values));
     }

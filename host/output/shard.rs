@@ -35,6 +35,26 @@ pub struct ShardInfo {
 }
 
 impl Shard {
+    /// Parses `--shard`: `I/N`, or `auto` for this task's place in a Slurm job array.
+    pub(crate) fn parse_flag(text: &str) -> Result<Self, String> {
+        if text != "auto" {
+            return text.parse();
+        }
+        let read = |name: &str| {
+            let name = format!("SLURM_ARRAY_TASK_{name}");
+            let value =
+                std::env::var(&name).map_err(|_| format!("{name} is not set, so this is no Slurm job array"))?;
+            value.parse::<u32>().map_err(|_| format!("{name} is `{value}`, which is no number"))
+        };
+        let (id, count, min, max) = (read("ID")?, read("COUNT")?, read("MIN")?, read("MAX")?);
+        let step = read("STEP").unwrap_or(1).max(1);
+        let place = |id: u32| id.checked_sub(min).filter(|offset| offset % step == 0).map(|offset| offset / step);
+        match place(id).filter(|_| place(max) == count.checked_sub(1)) {
+            Some(index) => Self::new(index, count),
+            None => Err("the job array has gaps; submit it as a range, such as --array=0-7, or write I/N".into()),
+        }
+    }
+
     /// Fails unless `index`, which counts from 0, is below `count`.
     pub fn new(index: u32, count: u32) -> Result<Self, String> {
         match count {

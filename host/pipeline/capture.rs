@@ -68,6 +68,11 @@ impl Resolver<'_> {
         Ok(site)
     }
 
+    /// A point's site at each layer, or its only one if it has no layers.
+    pub fn point_sites(&self, point: Point, layers: Option<Vec<usize>>, at: &Cursor) -> Result<Vec<Site>, Problem> {
+        self.sites(Target::Point(point), layers, "layers", at)
+    }
+
     /// One site for each layer, or one for a target that has no layers. `key` is `layers` or `layer`.
     fn sites(&self, target: Target, layers: Option<Vec<usize>>, key: &str, at: &Cursor) -> Result<Vec<Site>, Problem> {
         let (name, has_layers) = match target {

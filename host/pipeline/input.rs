@@ -52,8 +52,39 @@ impl Pipeline {
             Record { origin: format!("item {index} of `prompts.items`"), ..record }
         };
         let items = spec.items.iter().flat_map(|items| items.iter()).enumerate().map(item).collect();
-        let (limit, variants) = (spec.limit.unwrap_or(usize::MAX), self.variants().clone());
+        let (limit, variants) = (self.limit(), self.variants().clone());
         Ok(Input { items, files, limit, variants, place: at.key("file").problem("").place })
+    }
+
+    /// The most records that are read.
+    pub(crate) fn limit(&self) -> usize {
+        self.spec.prompts.limit.unwrap_or(usize::MAX)
+    }
+
+    /// Refuses the keys that would have no effect on a job that keeps its output in memory, and that may have the caller's
+    /// records as its input.
+    #[cfg(feature = "python")]
+    pub(crate) fn check_streamed(&self, has_records: bool) -> Result<(), Problem> {
+        let (prompts, output) = (&self.spec.prompts, &self.spec.output);
+        Problems::first(|problems| {
+            let at = Cursor::new(&self.root, problems);
+            let of_input = [
+                ("file", prompts.file.is_some()),
+                ("items", prompts.items.is_some()),
+                ("format", prompts.format.is_some()),
+                ("encoding", prompts.encoding.is_some()),
+            ];
+            at.key("prompts").forbid(if has_records { &of_input } else { &[] }, "when the prompts are given");
+            let of_folder =
+                [("checkpoint", output.checkpoint.is_some()), ("dir", output.dir.is_some() && !self.has_sinks())];
+            at.key("output").forbid(&of_folder, "here, since no run folder is written");
+            at.forbid(&[("sweep", self.is_sweep())], "in a stream; use `model.run`");
+            for (name, capture) in &*self.spec.capture {
+                let has_only_index = *capture.save == Some(false) && *capture.index == Some(true);
+                at.key("capture").key(name).forbid(&[("index", has_only_index)], "in memory with `save: false`");
+            }
+            Ok(())
+        })
     }
 
     /// The columns that a prompt file should have, by which its header is found.

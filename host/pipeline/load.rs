@@ -14,9 +14,9 @@ use super::sources::{Folder, Sources};
 use super::spec::Spec;
 use super::sweep::Sweep;
 use super::yaml::Node;
-use super::{draft, model, plugins, prompts};
+use super::{draft, model, plugins, prompts, steer};
 use crate::engine::OnError;
-use crate::plugin::Declaration;
+use crate::plugin::{Declaration, Role};
 use crate::prompt::{Recipe, Variants};
 use crate::units::Time;
 
@@ -38,6 +38,8 @@ pub struct Pipeline {
     draws_seed: bool,
     checkpoint: Option<Duration>,
     pub(super) sweep: Option<Sweep>,
+    /// The functions that `steer.NAME.call` can name.
+    pub(crate) functions: steer::Functions,
 }
 
 impl Pipeline {
@@ -60,7 +62,12 @@ impl Pipeline {
     /// Takes the same keys as values. A string is never read as YAML, so `"null"` and `"[a]"` stay text. Relative
     /// paths are relative to the working folder, and a problem's place is its key path.
     pub fn from_value(value: Json) -> Result<Self, Problem> {
-        Self::strict(UNNAMED.as_ref(), Node::from_value(UNNAMED.into(), value, 0)?, &[""; 0], &Sources::default())
+        Self::from_value_with(value, &[])
+    }
+
+    /// Like [`from_value`](Self::from_value), and applies the overrides before anything is checked.
+    pub(crate) fn from_value_with(value: Json, overrides: &[String]) -> Result<Self, Problem> {
+        Self::strict(UNNAMED.as_ref(), Node::from_value(UNNAMED.into(), value, 0)?, overrides, &Sources::default())
     }
 
     /// Returns a copy with `KEY=VALUE` overrides applied in order, as `--set` takes them: for example
@@ -127,6 +134,7 @@ impl Pipeline {
         }
         at.key("capture").check_names(spec.capture.keys());
         at.key("steer").check_names(spec.steer.keys());
+        spec.steer.iter().for_each(|(name, written)| steer::check(written, &at.key("steer").key(name)));
         let unseeded = spec.generate.as_mut().filter(|generate| generate.seed.is_none());
         let draws_seed = unseeded.is_some();
         if let Some(generate) = unseeded {
@@ -148,8 +156,21 @@ impl Pipeline {
         let variants = prompts::variants(&spec.prompts, &at.key("prompts"));
         let wiring = plugins::wiring(&spec, folder.path, &at);
         wiring.plugins.iter().flat_map(Declaration::paths).for_each(|path| sources.note(path));
-        let (path, sources) = (path.to_owned(), sources.clone());
-        Ok(Self { path, root, spec, model, recipe, variants, wiring, sources, draws_seed, checkpoint, sweep: None })
+        let (path, sources, functions) = (path.to_owned(), sources.clone(), Default::default());
+        Ok(Self {
+            path,
+            root,
+            spec,
+            model,
+            recipe,
+            variants,
+            wiring,
+            sources,
+            draws_seed,
+            checkpoint,
+            sweep: None,
+            functions,
+        })
     }
 
     /// The folder that paths in the pipeline are relative to.
@@ -169,6 +190,10 @@ impl Pipeline {
 
     pub(crate) fn wiring(&self) -> &Wiring {
         &self.wiring
+    }
+
+    pub(crate) fn has_sinks(&self) -> bool {
+        self.wiring.uses.iter().any(|used| used.role == Role::Sink)
     }
 
     pub(crate) fn output_dir(&self) -> Option<PathBuf> {
@@ -220,7 +245,8 @@ impl Pipeline {
     }
 
     pub(super) fn of_run(&self, sweep: &Sweep, run: usize, problems: &Problems) -> Result<Self, Problem> {
-        Self::of_tree(&self.path, sweep.tree(run, problems), &self.sources, problems)
+        let pipeline = Self::of_tree(&self.path, sweep.tree(run, problems), &self.sources, problems)?;
+        Ok(Self { functions: self.functions.clone(), ..pipeline })
     }
 }
 

@@ -24,7 +24,11 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
     *spec.model.lora =
         (!adapters.is_empty()).then(|| Shape::List(List(adapters.into_iter().map(Shape::Map).collect())));
     for steering in spec.steer.values_mut() {
-        steering.vector = absolute(&steering.vector);
+        fix(&mut steering.vector);
+        if steering.vector.is_some() {
+            steering.scale.get_or_insert(1.0);
+            steering.mode.get_or_insert_default();
+        }
         steering.tokens.get_or_insert(Shape::Scalar(SelectorSpec::All));
     }
     let draft = spec.generate.as_mut().and_then(|generate| generate.draft.as_mut()?.source.as_mut());

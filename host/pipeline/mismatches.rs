@@ -18,9 +18,10 @@ impl Pipeline {
             found.extend(mismatches.iter().map(|it| self.problem(keys, format!("{} {it}", path.display()))));
         };
 
-        let steered = Label { point: Some(Point::ResidPost), layer: None, tensor: None, token: None };
         for (name, steering) in &*self.spec.steer {
-            let path = self.folder().path.join(&steering.vector);
+            let Some(path) = steering.vector.as_ref().map(|file| self.folder().path.join(file)) else { continue };
+            let point = Some(steering.point.map_or(Point::ResidPost, Into::into));
+            let steered = Label { point, layer: None, tensor: None, token: None };
             // A direction is usually found at some tokens and added at others.
             let mismatches =
                 recorded(&path).map(|it| it.mismatches(&Provenance::of(model, &().into(), &steered), false));

@@ -49,6 +49,8 @@ pub(crate) use plugins::{Use, Wiring};
 pub use problem::{Place, Problem};
 #[doc(hidden)]
 pub use records::Input;
+#[cfg(feature = "python")]
+pub(crate) use records::RecordHasher;
 pub(crate) use records::Survey;
 pub(crate) use resolve::Resolved;
 pub(crate) use review::Review;

@@ -50,6 +50,25 @@ impl Pipeline {
         Problems::first(|problems| self.resolve_into(model, companions, problems))
     }
 
+    /// Checks only `model` and `session` against the model. Returns their keys as a manifest records them, so that they
+    /// mean the same in any working folder.
+    #[cfg(feature = "python")]
+    pub(crate) fn resolve_model(&self, model: &Model) -> Result<Json, Problem> {
+        Problems::first(|problems| {
+            let at = Cursor::new(&self.root, problems);
+            self.check_architecture(model, &at);
+            session::options(&self.spec.session, model, None, &at.key("session"));
+            let record = manifest::record(&self.spec, self.model(), self.folder().path);
+            Ok(serde_json::json!({"model": record["model"], "session": record["session"]}))
+        })
+    }
+
+    fn check_architecture(&self, model: &Model, root: &Cursor) {
+        if let Some(expected) = &*self.spec.model.architecture {
+            root.keep(root.key("model").key("architecture").check(model.require_architecture(expected)));
+        }
+    }
+
     /// Leaves out what is wrong, and adds to `problems`. Fails only if the model's graph cannot be built.
     pub(super) fn resolve_into(
         &self,
@@ -60,9 +79,7 @@ impl Pipeline {
         let (spec, at) = (&self.spec, Cursor::new(&self.root, problems));
         let sources = self.folder().sources.branch();
         let folder = Folder { sources: &sources, ..self.folder() };
-        if let Some(expected) = &*spec.model.architecture {
-            at.keep(at.key("model").key("architecture").check(model.require_architecture(expected)));
-        }
+        self.check_architecture(model, &at);
         let graph = at.key("model").key("source").check(model.graph())?;
         let (at_generate, at_prompts) = (at.key("generate"), at.key("prompts"));
         let draft = spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());
@@ -91,7 +108,8 @@ impl Pipeline {
             plan.generate = at.keep(generation).map(Arc::new);
         }
         for (name, written) in spec.steer.iter().take_while(|_| !problems.is_full()) {
-            plan.steer.extend(steer::steering(name, written, &resolver, folder, &at.key("steer").key(name)));
+            let at = at.key("steer").key(name);
+            plan.steer.extend(steer::steering(name, written, &resolver, folder, &self.functions, &at));
         }
         let mut captures = IndexMap::new();
         for (name, written) in spec.capture.iter().take_while(|_| !problems.is_full()) {

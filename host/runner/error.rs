@@ -71,7 +71,7 @@ impl Error {
     }
 
     /// Fails if the pipeline has a sweep, of which a single job would silently run only the first point.
-    pub(super) fn refuse_sweep(pipeline: &Pipeline) -> Result<(), Self> {
+    pub(crate) fn refuse_sweep(pipeline: &Pipeline) -> Result<(), Self> {
         match pipeline.is_sweep() {
             true => Err(pipeline.problem(&["sweep"], "a sweep is run by `Runner::sweep`").into()),
             false => Ok(()),

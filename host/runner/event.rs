@@ -43,3 +43,25 @@ pub struct Report {
     /// Whether the run was to be resumed, and had finished already.
     pub was_complete: bool,
 }
+
+impl Report {
+    /// For a run that was to be verified: why it was not, if it was not.
+    pub(crate) fn unverified(&self) -> Option<&'static str> {
+        let is_unverified = self.was_complete || self.manifest.verified.is_none();
+        is_unverified.then_some("--verify checks only prompts that are run now and succeed, and there were none")
+    }
+
+    /// Why the run did not pass `--verify`, if it did not.
+    pub(crate) fn objection(&self) -> Option<&'static str> {
+        let verified = self.manifest.verified.as_ref().filter(|verified| !verified.passed)?;
+        Some(match verified.worst <= verified.bound {
+            true => {
+                "--verify found nothing to compare: the prompts have no frames, or their answers part before the first"
+            }
+            false => {
+                "the run does not agree with the plain path. If `session.precision` or `session.cache_type` is set, \
+             remove it; else use `session: {fast: false, kernels: stock}` for this model and device"
+            }
+        })
+    }
+}

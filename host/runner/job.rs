@@ -11,7 +11,7 @@ use super::{CancelToken, Error, Event, Prepared};
 use crate::engine::{Collector, Frame, Hooks, Job, Outcome, Plan, Stats, Task, TaskId};
 use crate::prompt::Record;
 
-/// How often a shared job that waits for its worker looks whether it has been cancelled.
+/// How often a job that waits for its worker looks whether it has been cancelled.
 const CANCEL_POLL: Duration = Duration::from_millis(100);
 
 /// Takes each event of a job. At [`Event::Progress`] the sinks have every prompt that is due, so a checkpoint can be
@@ -72,13 +72,14 @@ impl ActiveJob {
         scheduling: Scheduling,
         observe: &mut Observer<E>,
     ) -> Result<(), E> {
-        let submission = (!tasks.is_empty()).then(|| self.workers.submit(self.job.id(), tasks, scheduling));
+        let failed_before = self.job.totals().failed;
+        let mut submission = (!tasks.is_empty()).then(|| self.workers.submit(self.job.id(), tasks, scheduling));
         // Prompts that failed before they had a task may be waiting.
         self.flush(observe)?;
         // A job that is alone takes the step under way even if it is cancelled, so that a checkpoint loses none of it.
         let interrupt = if matches!(scheduling, Scheduling::Shared) { self.cancel.clone() } else { CancelToken::new() };
         while let Some(submission) = submission.as_ref().filter(|_| !self.job.is_done()) {
-            let Delivery { events, stats, weight } = wait(submission, &interrupt)?;
+            let Delivery { events, stats, weight } = wait(submission, &interrupt, &self.cancel)?;
             self.stats.add(stats);
             let received = self.receive(events, &interrupt);
             let is_cancelled = self.cancel.check().is_err();
@@ -91,6 +92,7 @@ impl ActiveJob {
                 return Err(Error::Cancelled.into());
             }
         }
+        submission.iter_mut().for_each(|it| it.is_clean = self.job.totals().failed == failed_before);
         Ok(())
     }
 
@@ -122,10 +124,14 @@ impl ActiveJob {
     }
 }
 
-fn wait(submission: &Submission, interrupt: &CancelToken) -> Result<Delivery, Error> {
+fn wait(submission: &Submission, interrupt: &CancelToken, cancel: &CancelToken) -> Result<Delivery, Error> {
     loop {
         interrupt.check()?;
+        if cancel.is_aborted() {
+            submission.abort();
+        }
         match submission.deliveries.recv_timeout(CANCEL_POLL) {
+            Ok(Err(_)) if cancel.is_aborted() => return Err(Error::Cancelled),
             Ok(delivery) => return delivery.map_err(Error::Worker),
             Err(RecvTimeoutError::Disconnected) => return Err(Error::Worker("the worker has ended".into())),
             Err(RecvTimeoutError::Timeout) => {}

@@ -2,6 +2,7 @@
 
 mod cancel;
 mod check;
+mod cores;
 mod error;
 mod event;
 mod forecast;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 
 pub use cancel::CancelToken;
 pub(crate) use check::{Estimate, check};
+pub(crate) use cores::Cores;
 pub use error::Error;
 pub use event::{Event, Report};
 pub(crate) use forecast::Forecast;
@@ -34,6 +36,8 @@ pub(crate) use pool::WorkerPools;
 pub(crate) use prepared::Prepared;
 pub(crate) use replay::Recording;
 pub use run::RunOptions;
+#[cfg(feature = "python")]
+pub(crate) use run::SurveyedInput;
 pub(crate) use stream::job_id;
 pub use stream::{StreamOptions, Summary};
 pub use sweep::SweepReport;
@@ -74,6 +78,8 @@ pub struct Runner {
     /// The decoding threads for the latest job's model and session settings.
     workers: Option<Arc<WorkerPool>>,
     model: Option<(ModelChoice, LoadedModel)>,
+    /// A model that is used for its choice without another look at its files.
+    pinned: Option<(ModelChoice, LoadedModel)>,
     models: Arc<ModelCache>,
     pools: Arc<WorkerPools>,
     on_download: OnProgress,
@@ -103,7 +109,13 @@ impl Runner {
 
     /// Creates a runner that shares weights and decoding threads with all that get the same `models` and `pools`.
     pub(crate) fn sharing(models: Arc<ModelCache>, pools: Arc<WorkerPools>) -> Self {
-        Self { workers: None, model: None, models, pools, on_download: Arc::new(|_| {}) }
+        Self { workers: None, model: None, pinned: None, models, pools, on_download: Arc::new(|_| {}) }
+    }
+
+    /// Makes every job that chooses this model use these very weights, even if their file is replaced.
+    #[cfg(feature = "python")]
+    pub(crate) fn pin(self, choice: ModelChoice, loaded: LoadedModel) -> Self {
+        Self { pinned: Some((choice, loaded)), ..self }
     }
 
     /// Does all that a job needs before its first prompt. A model whose file has been replaced is loaded again.
@@ -124,6 +136,9 @@ impl Runner {
     }
 
     fn load_model(&mut self, choice: &ModelChoice) -> Result<LoadedModel, Error> {
+        if let Some((_, loaded)) = self.pinned.as_ref().filter(|(pinned, _)| pinned == choice) {
+            return Ok(loaded.clone());
+        }
         // The old session and weights are freed first, since layers are placed on a GPU by its free memory.
         let mut free_old = || (self.workers, self.model) = (None, None);
         let loaded = self.models.get(choice, &self.on_download, &mut free_old)?;

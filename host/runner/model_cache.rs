@@ -26,6 +26,9 @@ pub struct LoadedModel {
     pub info: ModelInfo,
     /// How long it took to find and load.
     pub seconds: f64,
+    /// The GGUF that its source named, which is not always the one that the shared weights were loaded from.
+    #[cfg(feature = "python")]
+    pub path: std::path::PathBuf,
     _claims: Vec<Claim>,
 }
 
@@ -64,6 +67,8 @@ impl ModelCache {
         let (clock, mut claims, mut companions) = (Instant::now(), Vec::new(), Companions::default());
         let (model, located, sha256, lora) = self.model(choice, progress, &mut claims, before_load)?;
         model.graph()?;
+        #[cfg(feature = "python")]
+        let path = std::path::absolute(located.path()).unwrap_or_else(|_| located.path().to_owned());
         let mut info = ModelInfo { lora, ..ModelInfo::new(&model, choice.source.to_string(), located.commit, sha256) };
 
         let source = choice.projector.as_ref();
@@ -87,7 +92,16 @@ impl ModelCache {
             (companions.helper, info.draft) =
                 (Some(helper), Some(FileInfo { source: choice.source.to_string(), sha256 }));
         }
-        Ok(LoadedModel { model, companions, info, seconds: clock.elapsed().as_secs_f64(), _claims: claims })
+        let seconds = clock.elapsed().as_secs_f64();
+        Ok(LoadedModel {
+            model,
+            companions,
+            info,
+            seconds,
+            #[cfg(feature = "python")]
+            path,
+            _claims: claims,
+        })
     }
 
     /// How many times a model's weights have been loaded.

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
-
+use super::Cores;
 use super::worker::{Command, Delivery, Scheduling, Worker, WorkerMetrics, large_stack_thread};
 use crate::engine::{Engine, EngineOptions, Task, TaskId};
 use crate::llama::{self, Draft, Drafter, Memory, Model};
@@ -29,42 +29,48 @@ pub struct WorkerPools {
     shared_workers: Option<usize>,
     /// How long a worker keeps a session that no job needs.
     idle: Duration,
-    /// A permit for each core. ggml's threads spin while they wait for each other, so workers that would together
-    /// need more cores than there are must take turns.
-    cores: Arc<Semaphore>,
-    core_count: usize,
+    cores: Cores,
     metrics: WorkerMetrics,
 }
 
 /// The workers of one model with one set of session settings. They end when the pool is dropped.
 pub struct WorkerPool {
-    /// For each worker: its channel, an `Arc` whose strong count tracks the number of its jobs, and its thread.
-    workers: Vec<(Sender<Command>, Arc<()>, JoinHandle<()>)>,
+    workers: Vec<WorkerHandle>,
+}
+
+struct WorkerHandle {
+    commands: Sender<Command>,
+    /// Its strong count tracks the number of the worker's jobs.
+    jobs: Arc<()>,
+    /// Its engine's flag.
+    abort: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
 }
 
 /// A job's tasks on a worker. Dropping it cancels those that are left.
 pub struct Submission {
     pub deliveries: Receiver<Result<Delivery, String>>,
     job: u64,
+    /// Set this once all of the tasks have succeeded.
+    pub is_clean: bool,
     commands: Sender<Command>,
+    abort: Arc<AtomicBool>,
     _counted: Arc<()>,
 }
 
 impl Default for WorkerPools {
     fn default() -> Self {
-        let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        Self {
-            pools: Mutex::default(),
-            shared_workers: None,
-            idle: Duration::MAX,
-            cores: Arc::new(Semaphore::new(core_count)),
-            core_count,
-            metrics: WorkerMetrics::default(),
-        }
+        Self::on(Cores::default())
     }
 }
 
 impl WorkerPools {
+    /// Creates the pools of one runner. Their workers take turns with all others that have these cores.
+    pub fn on(cores: Cores) -> Self {
+        let (pools, metrics) = Default::default();
+        Self { pools, shared_workers: None, idle: Duration::MAX, cores, metrics }
+    }
+
     /// Creates the pools of a host, where many jobs decode at once.
     pub fn shared(workers: usize, idle: Duration, metrics: WorkerMetrics) -> Self {
         Self { shared_workers: Some(workers), idle, metrics, ..Self::default() }
@@ -98,10 +104,10 @@ impl WorkerPools {
 
     fn start(&self, model: &Model, options: &EngineOptions, draft: &Option<Draft>) -> Result<WorkerPool, llama::Error> {
         let count = self.shared_workers.unwrap_or(1);
-        let threads = options.threads.max(options.threads_batch).unwrap_or(1).min(self.core_count);
+        let threads = options.threads.unwrap_or_else(llama::default_threads).max(options.threads_batch.unwrap_or(0));
         let models = [Some(model), draft.as_ref().and_then(Draft::helper)];
         // Workers whose GPU has every layer take no cores, so they never wait for each other.
-        let cores = if models.into_iter().flatten().all(Model::is_offloaded) { 0 } else { threads as u32 };
+        let threads = if models.into_iter().flatten().all(Model::is_offloaded) { 0 } else { threads };
         let mut pool = WorkerPool { workers: Vec::new() };
         for _ in 0..count {
             let mut engine = Engine::drafting(model, options.clone(), draft.clone())?;
@@ -109,11 +115,12 @@ impl WorkerPools {
             if options.memory.is_none() {
                 engine.prefer_cap(engine.cap() / count as u64);
             }
-            let (worker, permits) = (Worker::new(engine, self.idle, self.metrics.clone()), self.cores.clone());
+            let (abort, cores) = (engine.abort.clone(), self.cores.clone());
+            let worker = Worker::new(engine, self.idle, self.metrics.clone());
             let (commands, inbox) = mpsc::channel();
-            let thread = large_stack_thread("worker").spawn(move || worker.run(&inbox, &permits, cores));
+            let thread = large_stack_thread("worker").spawn(move || worker.run(&inbox, cores, threads));
             let thread = thread.map_err(|error| llama::Error::Session(format!("cannot start a worker: {error}")))?;
-            pool.workers.push((commands, Arc::default(), thread));
+            pool.workers.push(WorkerHandle { commands, jobs: Arc::default(), abort, thread });
         }
         Ok(pool)
     }
@@ -122,18 +129,19 @@ impl WorkerPools {
 impl WorkerPool {
     /// Gives a job's tasks to the worker that has the fewest jobs.
     pub fn submit(&self, job: u64, tasks: Vec<Task>, scheduling: Scheduling) -> Submission {
-        let (commands, count, _) =
-            self.workers.iter().min_by_key(|(_, count, _)| Arc::strong_count(count)).expect("a pool has a worker");
+        let WorkerHandle { commands, jobs, abort, .. } =
+            self.workers.iter().min_by_key(|worker| Arc::strong_count(&worker.jobs)).expect("a pool has a worker");
         let (sender, deliveries) = mpsc::channel();
         // If the worker has ended, the job finds its channel closed.
         let _ = commands.send(Command::Submit { job, tasks, scheduling, deliveries: sender });
-        Submission { deliveries, job, commands: commands.clone(), _counted: count.clone() }
+        let (commands, abort) = (commands.clone(), abort.clone());
+        Submission { deliveries, job, is_clean: false, commands, abort, _counted: jobs.clone() }
     }
 }
 
 impl Drop for WorkerPool {
     fn drop(&mut self) {
-        for (commands, _, thread) in self.workers.drain(..) {
+        for WorkerHandle { commands, thread, .. } in self.workers.drain(..) {
             let _ = commands.send(Command::Stop);
             let _ = thread.join();
         }
@@ -145,10 +153,15 @@ impl Submission {
     pub fn acknowledge(&self, weight: usize, ended: Vec<TaskId>) {
         let _ = self.commands.send(Command::Acknowledge { job: self.job, weight, ended });
     }
+
+    /// Makes the step under way fail, for every job of the worker.
+    pub fn abort(&self) {
+        self.abort.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        let _ = self.commands.send(Command::Leave(self.job));
+        let _ = self.commands.send(Command::Leave { job: self.job, is_clean: self.is_clean });
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::plugins::{Opened, Plugins};
 use super::{Error, LoadedModel};
+use crate::output::{Inputs, Manifest, Timings, Versions};
 use crate::pipeline::{Pipeline, Resolved};
 use crate::prompt::Record;
 
@@ -41,5 +42,31 @@ impl Prepared {
     /// Draws a seed of 32 bits, which every reader of the manifest's JSON holds exactly.
     pub fn draw_seed(&self) -> Result<u64, Error> {
         Ok(getrandom::u32().map_err(|error| self.pipeline.problem(&["generate"], error))?.into())
+    }
+
+    /// The manifest before any prompt has run, for an input of so many records with this hash.
+    pub fn empty_manifest(&self, rows: u64, sha256: String) -> Manifest {
+        let Self { resolved, loaded, plugins, .. } = self;
+        let first_token = resolved.plan.generate.as_ref().map(|_| 0.0);
+        Manifest {
+            shard: None,
+            format: Manifest::FORMAT,
+            error: None,
+            started: format!("{:.0}", jiff::Timestamp::now()),
+            pipeline: resolved.record.clone(),
+            model: loaded.info.clone(),
+            inputs: Inputs { rows, sha256, files: resolved.files.clone() },
+            captures: resolved.captures.clone(),
+            plugins: plugins.info(),
+            versions: Versions::default(),
+            device: loaded.model.device(),
+            cpu: crate::llama::cpu_variant(),
+            session: None,
+            memory: Default::default(),
+            fast_paths: Default::default(),
+            counts: Default::default(),
+            timings: Timings { load: loaded.seconds, run: 0.0, first_token },
+            verified: None,
+        }
     }
 }

@@ -9,7 +9,6 @@ use super::{ActiveJob, CancelToken, Error, Event, Prepared, Runner, Scheduling};
 use crate::engine::{Frame, Outcome, Plan, Reuse, Sink, Stats, Totals};
 use crate::output::RunFolder;
 use crate::pipeline::Pipeline;
-use crate::plugin::Role;
 use crate::prompt::Record;
 
 /// How [`Runner::stream`] runs a pipeline. End a literal with `..Default::default()`.
@@ -60,21 +59,31 @@ impl Runner {
         mut on_event: impl FnMut(Event),
     ) -> Result<Summary, Error> {
         Error::refuse_sweep(pipeline)?;
-        let StreamOptions { records, sinks, cancel } = options;
-        let own = records.is_none().then(|| SurveyedInput::read(pipeline)).transpose()?;
+        let own = options.records.is_none().then(|| SurveyedInput::read(pipeline)).transpose()?;
         let prepared = self.prepare(pipeline)?;
-        let plan = prepared.resolved.plan.clone();
+        self.stream_prepared(&prepared, own, options, &mut |event, _| on_event(event))
+    }
+
+    /// The rest of [`stream`](Self::stream), for the pipeline that was last prepared and its `own` input if that is used.
+    pub(crate) fn stream_prepared(
+        &mut self,
+        prepared: &Prepared,
+        own: Option<SurveyedInput>,
+        StreamOptions { records, sinks, cancel }: StreamOptions,
+        on_event: &mut dyn FnMut(Event, &Stats),
+    ) -> Result<Summary, Error> {
+        let (pipeline, plan) = (&prepared.pipeline, prepared.resolved.plan.clone());
         let total = own.as_ref().filter(|_| plan.prompts.window.is_none()).map(|own| own.survey.rows);
         let records = own.iter().flat_map(SurveyedInput::records).chain(prepared.expand(records.into_iter().flatten()));
 
-        let mut job = self.start_stream(&prepared, &job_id(), plan.clone(), sinks, true, cancel)?;
-        on_event(Event::Started { total });
+        let mut job = self.start_stream(prepared, &job_id(), plan.clone(), sinks, true, cancel)?;
+        on_event(Event::Started { total }, &job.active.stats);
         let mut prompts = plan.prompts.prompts(&prepared.loaded.model, records);
         let decoded = job.active.decode_records::<Error>(
             prompts.by_ref(),
             Scheduling::Alone { reuse: Reuse::LargeEnough, cap: None },
-            &mut |event, _, _| {
-                on_event(event);
+            &mut |event, _, stats| {
+                on_event(event, stats);
                 Ok(())
             },
         );
@@ -106,9 +115,8 @@ impl Runner {
         cancel: CancelToken,
     ) -> Result<StreamJob, Error> {
         let (pipeline, workers) = (&prepared.pipeline, self.workers()?);
-        let has_sinks = pipeline.wiring().uses.iter().any(|used| used.role == Role::Sink);
         let dir = pipeline.output_dir().unwrap_or_else(|| Path::new("runs").join(pipeline.name())).join(id);
-        let mut sink_folder = has_sinks.then(|| RunFolder::create(&dir)).transpose()?;
+        let mut sink_folder = pipeline.has_sinks().then(|| RunFolder::create(&dir)).transpose()?;
         let opened = prepared.open_plugins(sink_folder.as_ref().map(RunFolder::path));
         let mut hooks = opened.inspect_err(|_| sink_folder.take().into_iter().for_each(RunFolder::discard))?.hooks;
         hooks.sinks.extend(sinks);

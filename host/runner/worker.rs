@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::sync::Semaphore;
 
+use super::Cores;
 use crate::engine::{Engine, Event, Reuse, Stats, Task, TaskId};
 use crate::llama;
 
@@ -41,9 +42,22 @@ pub struct Delivery {
 }
 
 pub enum Command {
-    Submit { job: u64, tasks: Vec<Task>, scheduling: Scheduling, deliveries: Sender<Result<Delivery, String>> },
-    Acknowledge { job: u64, weight: usize, ended: Vec<TaskId> },
-    Leave(u64),
+    Submit {
+        job: u64,
+        tasks: Vec<Task>,
+        scheduling: Scheduling,
+        deliveries: Sender<Result<Delivery, String>>,
+    },
+    Acknowledge {
+        job: u64,
+        weight: usize,
+        ended: Vec<TaskId>,
+    },
+    /// `is_clean` says that all of the job's tasks succeeded.
+    Leave {
+        job: u64,
+        is_clean: bool,
+    },
     Stop,
 }
 
@@ -71,6 +85,8 @@ pub struct Worker {
     idle: Duration,
     last_needed: Option<Instant>,
     clients: BTreeMap<u64, Client>,
+    /// Whether all tasks of the last job succeeded.
+    is_clean: bool,
     /// This worker's share of `metrics.sequences`.
     sequences: i64,
     metrics: WorkerMetrics,
@@ -83,12 +99,13 @@ pub fn large_stack_thread(name: &str) -> std::thread::Builder {
 
 impl Worker {
     pub fn new(engine: Engine, idle: Duration, metrics: WorkerMetrics) -> Self {
-        Self { own_cap: engine.cap(), engine, idle, last_needed: None, clients: BTreeMap::new(), sequences: 0, metrics }
+        let (own_cap, clients) = (engine.cap(), BTreeMap::new());
+        Self { own_cap, engine, idle, last_needed: None, clients, is_clean: false, sequences: 0, metrics }
     }
 
-    /// Obeys commands, and decodes whenever none is waiting. Each step takes `cores` of the `permits`.
-    pub fn run(mut self, inbox: &Receiver<Command>, permits: &Semaphore, cores: u32) {
-        let Ok(waiter) = tokio::runtime::Builder::new_current_thread().build() else { return };
+    /// Obeys commands, and decodes whenever none is waiting. Each step takes `threads` of the `cores`.
+    pub fn run(mut self, inbox: &Receiver<Command>, cores: Cores, threads: usize) {
+        let Ok(()) = cores.claim(threads) else { return };
         loop {
             let behind = self.clients.iter().filter(|(_, client)| client.backlog >= MAX_BACKLOG);
             let has_work = self.engine.pause(behind.map(|(&job, _)| job));
@@ -98,10 +115,7 @@ impl Worker {
             let command = if has_work { inbox.try_recv().ok() } else { Some(self.wait(inbox)) };
             let turn = || match command {
                 Some(command) => self.obey(command),
-                None => {
-                    let _cores = waiter.block_on(permits.acquire_many(cores));
-                    self.step().map(|()| true)
-                }
+                None => Cores::take_turn(|| self.step()).map(|()| true),
             };
             match catch_unwind(AssertUnwindSafe(turn)) {
                 Ok(Ok(true)) => {}
@@ -140,7 +154,8 @@ impl Worker {
                     // A cancelled job may have left counts behind.
                     self.engine.take_stats();
                     self.engine.prefer_cap(cap.unwrap_or(self.own_cap));
-                    self.engine.reset(reuse)?;
+                    let can_skip_zeroing = reuse == Reuse::LargeEnough && self.is_clean;
+                    self.engine.reset(if can_skip_zeroing { Reuse::LargeEnoughAndClean } else { reuse })?;
                 }
                 self.engine.submit(tasks)?;
             }
@@ -148,7 +163,9 @@ impl Worker {
                 self.clients.entry(job).and_modify(|client| client.backlog -= weight);
                 ended.into_iter().for_each(|task| self.engine.cancel(task));
             }
-            Command::Leave(job) => {
+            Command::Leave { job, is_clean } => {
+                self.is_clean = is_clean;
+                self.engine.abort.store(false, Ordering::Relaxed);
                 self.clients.remove(&job);
                 self.engine.cancel_job(job);
             }

@@ -295,3 +295,30 @@ fn a_lora_equals_its_merged_weights() {
         assert_mentions(&work.refused(2, TINY, sets), &["cannot load the LoRA"]);
     }
 }
+
+/// tests/python checks each point against Transformers' hooks.
+#[test]
+fn a_vector_is_added_at_its_point_and_reaches_what_follows() {
+    let work = with_vectors(Work::with_tiny_model(), WIDTH);
+    for place in [
+        "point: embed",
+        "point: resid_pre, layers: 1",
+        "point: attn_out, layers: 1",
+        "point: resid_mid, layers: 2",
+        "point: mlp_out, layers: 2",
+        "point: final_norm",
+    ] {
+        let capture = format!("capture={{x: {{{place}, tokens: prompt}}, end: {{point: final_norm, tokens: prompt}}}}");
+        let plain = work.run(TINY, &[&capture]);
+        let steered = work.run(TINY, &[&capture, &format!("steer.v={{vector: first.npy, {place}}}")]);
+        assert_equal(steered.array("x").view(), (plain.array("x") + wave(WIDTH, 0.5)).view());
+        assert_different(steered.array("end").view(), plain.array("end").view());
+    }
+    for (keys, why) in [
+        ("vector: first.npy, point: embed, layers: 0", "`layers` cannot be used with `embed`"),
+        ("call: mine, layers: 0", "only Python can give"),
+        ("layers: 0", "the key `vector` is missing"),
+    ] {
+        assert_mentions(&work.refused(2, TINY, &[&format!("steer.v={{{keys}}}")]), &[why]);
+    }
+}

@@ -16,7 +16,7 @@ use crate::output::{Error, Manifest, NewFile, SweepSummary};
 const PAGE: &str = include_str!("page.html");
 const SCRIPT: &str = include_str!("page.js");
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, serde::Deserialize)]
 pub struct ReportOptions {
     /// The only capture to show. Default: all that were saved.
     pub capture: Option<String>,

@@ -77,7 +77,9 @@ impl SelectorSet {
             choice.filters.push(filter);
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
-        for (steering, selectors) in plan.steer.iter().zip(&mut self.selectors[plan.captures.len()..]) {
+        for (order, (steering, selectors)) in
+            plan.steer.iter().zip(&mut self.selectors[plan.captures.len()..]).enumerate()
+        {
             if selectors.iter().any(|selector| selector.reads_frames()) {
                 return Err(Fault::part(format!(
                     "steering `{}` cannot use a selector that reads values",
@@ -86,7 +88,7 @@ impl SelectorSet {
             }
             let (Selection { positions, generated }, _) =
                 union(selectors, prompt).map_err(within("steering", &steering.name))?;
-            choice.steered.extend(steering.at(positions, generated));
+            choice.steered.extend(steering.at(order, prompt.record.number, positions, generated));
         }
         choice.reads.sort_unstable();
         Ok(choice)

@@ -1,7 +1,7 @@
 //! Gives finished prompts to a job's sinks, and counts them.
 
 use super::prompt_state::{JobResources, PromptState, spill_fault};
-use crate::engine::{Drafted, Fault, Frame, Sink, Usage};
+use crate::engine::{Drafted, Fault, Frame, Outcome, Sink, Usage};
 
 /// What a job has handed to its sinks.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -18,6 +18,20 @@ pub struct Totals {
     pub draft: Option<Drafted>,
     /// The number of frames of each capture.
     pub frames: Vec<u64>,
+}
+
+impl Totals {
+    /// Counts a prompt whose `frames` are filled in.
+    pub(crate) fn add(&mut self, outcome: &Outcome) {
+        if let Some(Drafted { drafted, accepted, .. }) = outcome.answer.as_ref().and_then(|answer| answer.draft) {
+            self.draft.get_or_insert_default().add(drafted, accepted);
+        }
+        self.prompts += 1;
+        self.failed += u64::from(outcome.error.is_some());
+        self.first_tokens += outcome.latency.first_token;
+        self.usage.add(outcome.usage);
+        self.frames.iter_mut().zip(outcome.frames.values()).for_each(|(total, (_, count))| *total += count);
+    }
 }
 
 pub struct SinkSet {
@@ -38,11 +52,10 @@ impl SinkSet {
         PromptState { prompt, mut outcome, frames, .. }: PromptState,
         resources: &mut JobResources,
     ) -> Result<(), Fault> {
-        let (counts, mut result) = (Vec::from_iter(frames.iter().map(|frames| frames.len() as u64)), Ok(()));
+        let mut result = Ok(());
         for (capture, frames) in frames.into_iter().enumerate() {
-            outcome
-                .frames
-                .insert(resources.plan.captures[capture].name.clone(), (self.totals.frames[capture], counts[capture]));
+            let span = (self.totals.frames[capture], frames.len() as u64);
+            outcome.frames.insert(resources.plan.captures[capture].name.clone(), span);
             for (origin, held) in frames {
                 // If a frame cannot be read back, the sinks hold part of a prompt, so none can be given another.
                 let values = resources
@@ -57,15 +70,7 @@ impl SinkSet {
 
         // The last sink is the one that stores the run, so the totals say what it has.
         if self.sinks.last().is_none_or(|(_, failed)| !failed) {
-            let Totals { prompts, failed, usage, first_tokens, draft, frames } = &mut self.totals;
-            if let Some(Drafted { drafted, accepted, .. }) = outcome.answer.and_then(|answer| answer.draft) {
-                draft.get_or_insert_default().add(drafted, accepted);
-            }
-            *prompts += 1;
-            *failed += u64::from(outcome.error.is_some());
-            *first_tokens += outcome.latency.first_token;
-            usage.add(outcome.usage);
-            frames.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+            self.totals.add(&outcome);
         }
         result
     }

@@ -29,7 +29,7 @@ llama_kv_cache * window_cache(const llama_context * context) {
 } // namespace
 
 bool tl_list_weights(const char * path, void * user,
-                     void (*take)(void * user, const char * name, size_t bytes, bool is_quantised)) {
+                     void (*take)(void * user, const char * part, const ggml_tensor * tensor, size_t offset)) {
     return guarded(false, [&] {
         std::string part = path;
         for (int index = 0, parts = 1; index < parts; index++) {
@@ -39,14 +39,17 @@ bool tl_list_weights(const char * path, void * user,
                 llama_split_path(name, sizeof(name), prefix, index, parts);
                 part = name;
             }
-            const gguf_context_ptr file(gguf_init_from_file(part.c_str(), {true, nullptr}));
+            ggml_context * descriptions = nullptr;
+            const gguf_context_ptr file(gguf_init_from_file(part.c_str(), {true, &descriptions}));
             require(file != nullptr, "its header cannot be read");
+            const ggml_context_ptr owner(descriptions);
             if (const int64_t key = gguf_find_key(file.get(), "split.count"); index == 0 && key >= 0) {
                 parts = gguf_get_val_u16(file.get(), key);
             }
-            for (int64_t tensor = 0; tensor < gguf_get_n_tensors(file.get()); tensor++) {
-                take(user, gguf_get_tensor_name(file.get(), tensor), gguf_get_tensor_size(file.get(), tensor),
-                     ggml_is_quantized(gguf_get_tensor_type(file.get(), tensor)));
+            const ggml_tensor * tensor = ggml_get_first_tensor(descriptions);
+            for (int64_t number = 0; tensor != nullptr; number++) {
+                take(user, part.c_str(), tensor, gguf_get_data_offset(file.get()) + gguf_get_tensor_offset(file.get(), number));
+                tensor = ggml_get_next_tensor(descriptions, const_cast<ggml_tensor *>(tensor));
             }
         }
         return true;

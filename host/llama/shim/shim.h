@@ -57,8 +57,9 @@ void tl_trim_heap(void);
 const char * tl_take_error(void);
 
 // Calls `take` for each tensor of a GGUF and of its further parts, without reading the weights.
+// It is given the part's path, the tensor's description, and where in that part its data begins.
 bool tl_list_weights(const char * path, void * user,
-                     void (*take)(void * user, const char * name, size_t bytes, bool is_quantised));
+                     void (*take)(void * user, const char * part, const struct ggml_tensor * tensor, size_t offset));
 
 // The bytes of weights on a GPU or, if that is null, on the host.
 size_t tl_model_bytes(const struct llama_model * model, ggml_backend_dev_t gpu);

@@ -70,10 +70,10 @@ impl Input {
 
     /// Like [`records`](Self::records), but ends with an error if the records have changed since `survey` was made.
     pub fn records_of(&self, survey: &Survey) -> impl Iterator<Item = Result<Record, Problem>> {
-        let mut hasher = Sha256::new();
+        let mut hasher = RecordHasher::default();
         self.records().map(Some).chain([None]).filter_map(move |record| match record {
-            Some(record) => Some(record.and_then(|record| hash(&mut hasher, &record).map(|()| record))),
-            None if crate::models::hex(&hasher.finalize_reset()) == survey.sha256 => None,
+            Some(record) => Some(record.inspect(|record| hasher.add(&record.columns))),
+            None if std::mem::take(&mut hasher).finish() == survey.sha256 => None,
             None => Some(Err(Problem {
                 place: self.place.clone(),
                 ..Problem::new("the rows changed while the run was reading them")
@@ -83,7 +83,7 @@ impl Input {
 
     /// Reads every record, so that a broken file is reported before any work is done.
     pub fn survey(&self) -> Result<Survey, Problem> {
-        let (mut survey, mut hasher, mut stride) = (Survey::default(), Sha256::new(), 1);
+        let (mut survey, mut hasher, mut stride) = (Survey::default(), RecordHasher::default(), 1);
         let mut used_columns = self.files.first().map(|file| &file.used_columns);
         for record in self.records() {
             let record = record?;
@@ -93,7 +93,7 @@ impl Input {
                     record.origin
                 );
             }
-            hash(&mut hasher, &record)?;
+            hasher.add(&record.columns);
             survey.rows += 1;
             survey.sample.extend(Some(record).filter(|record| record.number.is_multiple_of(stride)));
             if survey.sample.len() > 2 * MIN_SAMPLE {
@@ -101,7 +101,7 @@ impl Input {
                 survey.sample.retain(|record| record.number.is_multiple_of(stride));
             }
         }
-        Ok(Survey { sha256: crate::models::hex(&hasher.finalize()), ..survey })
+        Ok(Survey { sha256: hasher.finish(), ..survey })
     }
 }
 
@@ -111,8 +111,18 @@ fn is_blank(record: &Record, used_columns: &[String]) -> bool {
     cells.peek().is_some() && cells.all(|cell| cell.as_str().is_some_and(|text| text.trim().is_empty()))
 }
 
-fn hash(hasher: &mut Sha256, record: &Record) -> Result<(), Problem> {
-    serde_json::to_vec(&record.columns).map(|bytes| hasher.update(bytes)).map_err(Problem::new)
+/// Hashes records' columns and values.
+#[derive(Default)]
+pub struct RecordHasher(Sha256);
+
+impl RecordHasher {
+    pub fn add(&mut self, columns: &Columns) {
+        self.0.update(serde_json::to_vec(columns).expect("JSON values can be written"));
+    }
+
+    pub fn finish(self) -> String {
+        crate::models::hex(&self.0.finalize())
+    }
 }
 
 fn too_long(line: u64) -> String {

@@ -39,7 +39,7 @@ pub struct Spec {
     pub capture: Named<CaptureSpec>,
     /// How to generate. Without it, prompts are only read.
     pub generate: Opt<GenerateSpec>,
-    /// Changes to the residual stream, by name. They apply in this order.
+    /// Changes to the rows of chosen tokens, by name. They apply in this order.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "IndexMap::is_empty")]
     pub steer: Named<SteerSpec>,
     /// WebAssembly plugins, by the names under which they are used.

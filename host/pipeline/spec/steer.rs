@@ -5,25 +5,29 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::capture::Selectors;
+use super::capture::{Point, Selectors};
 use super::forms::{Indices, choices};
-use super::lenient::{Opt, or_default};
+use super::lenient::Opt;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(extend("required" = ["vector"]))]
 pub struct SteerSpec {
     /// An `.npy`, an `.npz` or `.safetensors` with `vectors` and `layers`, a probe, or a control-vector GGUF.
-    pub vector: PathBuf,
-    /// The blocks whose output is changed. Default: those that the file names.
+    pub vector: Opt<PathBuf>,
+    /// Instead of `vector`: the name of a function that the caller has given with the pipeline.
+    #[schemars(skip)]
+    pub call: Opt<String>,
+    /// Where rows are changed. Default: `resid_post`.
+    pub point: Opt<Point>,
+    /// The blocks in which they are changed. Default: those that the file names.
     pub layers: Opt<Indices>,
     /// Use the file's vector for this layer at every one of `layers`.
     pub from_layer: Opt<i64>,
     /// The factor on the vector. Default: 1.
-    #[serde(default = "one", deserialize_with = "or_default")]
-    pub scale: f32,
-    /// What is done with the vector.
-    #[serde(default, deserialize_with = "or_default")]
-    pub mode: SteerMode,
+    pub scale: Opt<f32>,
+    /// What is done with the vector. Default: `add`.
+    pub mode: Opt<SteerMode>,
     /// A selector, or a list for their union. Default: `all`.
     pub tokens: Opt<Selectors>,
 }
@@ -38,8 +42,4 @@ choices! {
         /// Removes scale × the row's projection on the vector.
         Ablate,
     }
-}
-
-fn one() -> f32 {
-    1.0
 }

@@ -158,20 +158,6 @@ impl<'a> Checkpointer<'a> {
 
     /// Returns the manifest of all that has been done, by this process and by earlier ones.
     pub fn manifest(&self, job: &Job, stats: &Stats) -> Manifest {
-        let (mut manifest, totals) = (self.start.manifest.clone(), job.totals());
-        manifest.captures.values_mut().zip(&totals.frames).for_each(|(capture, &frames)| capture.shape[0] = frames);
-        manifest.session = stats.session.clone().or(manifest.session);
-        manifest.memory = manifest.memory.max(stats.memory);
-        manifest.fast_paths = manifest.fast_paths.or(stats.fast_paths);
-        let Manifest { counts, timings, .. } = &mut manifest;
-        (counts.prompts, counts.failed, counts.usage, counts.draft) =
-            (totals.prompts, totals.failed, totals.usage, totals.draft);
-        counts.decoded_tokens += stats.tokens;
-        counts.steps += stats.steps;
-        timings.run += self.began.elapsed().as_secs_f64();
-        timings.first_token = timings
-            .first_token
-            .map(|_| totals.first_tokens.as_secs_f64() / (totals.prompts - totals.failed).max(1) as f64);
-        manifest
+        self.start.manifest.after(job.totals(), stats, self.began.elapsed())
     }
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::Run;
 use super::checkpointer::Saved;
-use crate::output::{self, Checkpoint, Inputs, Manifest, RunFolder, ShardInfo, SweepSummary, Timings, Versions};
-use crate::pipeline::Pipeline;
+use crate::output::{self, Checkpoint, Manifest, RunFolder, ShardInfo, SweepSummary};
+use crate::pipeline::{Pipeline, Survey};
 use crate::runner::{Error, Prepared};
 
 pub enum Claim {
@@ -62,27 +62,7 @@ impl Run<'_> {
 
     /// The manifest before any prompt has run.
     fn empty_manifest(&self, shard: Option<ShardInfo>) -> Manifest {
-        let (Prepared { resolved, loaded, plugins, .. }, survey) = (&self.prepared, &self.input.survey);
-        let first_token = resolved.plan.generate.as_ref().map(|_| 0.0);
-        Manifest {
-            shard,
-            format: Manifest::FORMAT,
-            error: None,
-            started: format!("{:.0}", jiff::Timestamp::now()),
-            pipeline: resolved.record.clone(),
-            model: loaded.info.clone(),
-            inputs: Inputs { rows: survey.rows, sha256: survey.sha256.clone(), files: resolved.files.clone() },
-            captures: resolved.captures.clone(),
-            plugins: plugins.info(),
-            versions: Versions::default(),
-            device: loaded.model.device(),
-            cpu: crate::llama::cpu_variant(),
-            session: None,
-            memory: Default::default(),
-            fast_paths: Default::default(),
-            counts: Default::default(),
-            timings: Timings { load: loaded.seconds, run: 0.0, first_token },
-            verified: None,
-        }
+        let Survey { rows, sha256, .. } = &self.input.survey;
+        Manifest { shard, ..self.prepared.empty_manifest(*rows, sha256.clone()) }
     }
 }

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 
 pub(super) use checkpointer::stored_captures;
 pub(super) use folder::{Claim, claim};
-pub(super) use input::{NO_WINDOW, SurveyedInput};
+pub(super) use input::NO_WINDOW;
+pub(crate) use input::SurveyedInput;
 
 use self::checkpointer::{Checkpointer, Saved};
 use super::{CancelToken, Error, Event, Forecast, Prepared, Report, Runner, verify};

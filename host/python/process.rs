@@ -1,0 +1,70 @@
+//! What all jobs of a Python process share: loaded weights, the cores, and the log.
+
+use std::io::{IsTerminal, Write};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+
+use pyo3::prelude::*;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
+
+use super::Failure;
+use crate::runner::{Cores, ModelCache, Runner, WorkerPools};
+
+/// The id of the process that started the first job.
+static OWNER: OnceLock<u32> = OnceLock::new();
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static CORES: LazyLock<Cores> = LazyLock::new(Cores::default);
+pub static MODELS: LazyLock<Arc<ModelCache>> = LazyLock::new(Arc::default);
+
+/// Call it before each job. Fails in a forked process, which has the locks and the GPU's state of its parent, but none of
+/// the threads that would release them.
+pub fn enter() -> Result<(), Failure> {
+    OWNER.get_or_init(|| {
+        start_log();
+        std::process::id()
+    });
+    match is_forked() {
+        true => Err(Failure::run(
+            "tapline cannot run in a process that was forked after it had been used. Start workers with \
+             multiprocessing.get_context(\"spawn\"), or share the model between threads",
+        )),
+        false => Ok(()),
+    }
+}
+
+pub fn is_forked() -> bool {
+    OWNER.get().is_some_and(|&owner| owner != std::process::id())
+}
+
+/// A runner with a session of its own, which shares weights and takes turns on the cores with all others.
+pub fn runner() -> Runner {
+    Runner::sharing(MODELS.clone(), WorkerPools::on(CORES.clone()).into())
+}
+
+/// Returns the warnings that have been logged since the last call.
+#[pyfunction]
+pub fn take_warnings() -> Vec<String> {
+    std::mem::take(&mut WARNINGS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Keeps our warnings for Python, and prints whatever `TAPLINE_LOG` asks for.
+fn start_log() {
+    struct Warnings;
+    impl Write for Warnings {
+        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+            WARNINGS.lock().unwrap_or_else(PoisonError::into_inner).push(String::from_utf8_lossy(line).trim().into());
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let kept = tracing_subscriber::fmt::layer().without_time().with_target(false).with_level(false).with_ansi(false);
+    let printed = tracing_subscriber::fmt::layer().with_ansi(std::io::stderr().is_terminal());
+    let asked = EnvFilter::try_from_env("TAPLINE_LOG").unwrap_or_else(|_| EnvFilter::new("off"));
+    let _ = tracing_subscriber::registry()
+        .with(kept.with_writer(|| Warnings).with_filter(EnvFilter::new("tapline=warn")))
+        .with(printed.with_writer(std::io::stderr).with_filter(asked))
+        .try_init();
+}
