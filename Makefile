@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install test test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit lint bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -33,7 +33,24 @@ build: setup
 install: setup
 	cargo install --locked $(FEATURES) --path . --target-dir $(TARGET)
 
-test: setup
+# The wheel has no GPU backend but Metal. `wheel-cuda` and `wheel-vulkan` build the others as wheels of their own.
+wheel: setup
+	rm -f dist/tapline-*.whl
+	scripts/with-maturin.sh maturin build --release --out dist
+
+wheel-cuda wheel-vulkan: setup
+	scripts/build-backend-wheel.sh $(@:wheel-%=%)
+
+# Rewrites the Python package's types after a change to a pipeline's keys.
+python-keys: setup
+	cargo run $(CARGO_FLAGS) -- schema | scripts/with-plugin-tools.sh python3 scripts/python_keys.py >python/tapline/keys.py
+
+test: test-rust test-python
+
+test-python: wheel
+	scripts/test-python.sh "$$PWD"/dist/tapline-*.whl $(PYTEST)
+
+test-rust: setup
 	scripts/with-qemu.sh scripts/with-slurm.sh scripts/with-chromium.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS)
 
 test-gpu: setup
@@ -62,11 +79,12 @@ test-install: setup
 lint: setup
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --features python -- -D warnings
 	cd plugins && cargo fmt --check && cargo clippy --locked --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps
 	scripts/lint-python.sh
 
-bench: setup
+bench: wheel
 	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo bench --locked --bench ratios -- $(BENCH)
 
 # Rebuilds the bundled plugins, which the next build embeds.

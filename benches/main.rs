@@ -10,6 +10,7 @@ mod host;
 mod memory;
 mod peers;
 mod plugins;
+mod python;
 mod scale;
 mod table;
 
@@ -52,6 +53,7 @@ enum Name {
     Streams,
     OneStream,
     Neighbours,
+    Python,
     Start,
     Scale,
     Dump,
@@ -77,6 +79,7 @@ fn main() {
             Name::Windows => capture::windows(&bench, &statements),
             Name::Streams => generation::streams(&bench),
             Name::OneStream => generation::one_stream(&bench),
+            Name::Python => python::against_the_command(&bench),
             Name::Start => capture::start(&bench),
             Name::Scale => scale::scale(&bench),
             Name::Dump => scale::dump(&bench),

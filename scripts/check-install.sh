@@ -1,6 +1,9 @@
 #!/bin/sh
-# Installs the last commit from a git URL and from its packaged crate, removes the sources, and uses both commands.
+# Installs the last commit in four ways: with Cargo from a git URL and from its packaged crate, and with pip from a git URL
+# and from its sdist. It then removes the sources, and uses each.
 set -eu
+. "$(dirname "$0")/packages.sh"
+use_python_tools
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 host=
@@ -9,14 +12,28 @@ cd "$scratch"
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$scratch/target}"
 
 # Dependencies come from the build folder, but tapline must not: Cargo would take any earlier build of it for one from git.
+unoptimised=--config=profile.release.package.tapline.opt-level=0
+forget_tapline() { cargo clean --quiet --release --package tapline --manifest-path "$repository/Cargo.toml"; }
+
 install_afresh() {
-    cargo clean --quiet --release --package tapline --manifest-path "$repository/Cargo.toml"
-    cargo install --locked --config profile.release.package.tapline.opt-level=0 "$@"
+    forget_tapline
+    cargo install --locked $unoptimised "$@"
+}
+
+# pip_install_afresh FOLDER REQUIREMENT
+pip_install_afresh() {
+    forget_tapline
+    python3 -m venv "$1"
+    MATURIN_PEP517_ARGS=$unoptimised "$1/bin/pip" install --quiet --disable-pip-version-check --no-cache-dir "$2"
 }
 
 git init --quiet --initial-branch=main checkout
 git -C checkout pull --quiet --update-shallow "$repository" HEAD
 install_afresh --git "file://$scratch/checkout" --root "$scratch/git" tapline
+
+pip_install_afresh "$scratch/pip-git" "git+file://$scratch/checkout"
+(cd checkout && maturin sdist --out "$scratch/sdist")
+pip_install_afresh "$scratch/pip-sdist" sdist/tapline-*.tar.gz
 
 (cd checkout && cargo package --locked --no-verify --target-dir "$scratch/packaged")
 tar -xzf packaged/package/tapline-*.crate
@@ -30,8 +47,8 @@ for copy in "${CARGO_HOME:-$HOME/.cargo}"/git/db/checkout-*; do
     fi
 done
 
-for way in git crate; do
-    echo "Using the command installed from the $way" >&2
+for way in git crate pip-git pip-sdist; do
+    echo "Using the install $way" >&2
     tapline="$scratch/$way/bin/tapline"
     mkdir "$scratch/$way/empty"
     cd "$scratch/$way/empty"
@@ -40,6 +57,9 @@ for way in git crate; do
     "$tapline" run mine/pipeline.yaml --out run --set plugins.stats.source=builtin:stats --set 'output.sinks=[{plugin: stats}]'
     test -s run/resid.npy
     test -n "$(ls run/plugins/stats)"
+    case $way in
+    pip-*) ../bin/python -c 'import tapline; assert tapline.run("mine/pipeline.yaml")["resid"].any()' ;;
+    esac
 
     "$tapline" plugin new rust --kind stop
     "$tapline" plugin new python --kind sink --lang python
@@ -57,4 +77,4 @@ for way in git crate; do
     wait "$host"
     host=
 done
-echo "Both installs work." >&2
+echo "All four installs work." >&2

@@ -1,5 +1,5 @@
 #!/bin/sh
-# ruff on all Python, and mypy on all but the tests'.
+# ruff on all Python, and mypy on all but the tests'. A test runs mypy on the notebooks.
 set -eu
 . "$(dirname "$0")/packages.sh"
 use_python_tools
@@ -12,6 +12,6 @@ ruff format --no-cache --check .
 bindings=$(mktemp -d)
 trap 'rm -r "$bindings"' EXIT
 componentize-py --quiet --wit-path wit --world full-plugin bindings "$bindings/full"
-for file in $(git ls-files '*.py' ':!tests'); do
-    MYPYPATH="$bindings/full:benches/peers:tests/reference" mypy --follow-imports silent --strict --config-file mypy.ini --cache-dir "$tools/mypy" "$file"
+for file in python/tapline $(git ls-files '*.py' ':!tests' ':!python'); do
+    MYPYPATH="$bindings/full:benches/peers:tests/reference:python" mypy --follow-imports silent --strict --config-file mypy.ini --cache-dir "$tools/mypy" "$file"
 done

@@ -12,8 +12,7 @@ cp gpu-kit/*.py gpu-kit/README.md benches/peers/timing.py tests/reference/points
 cp tests/reference/tiny-llama3/tokenizer*.json "$kit/tokenizer"
 cp -R host/llama/shim/gpu "$kit/backend"
 
-crate=$(cargo metadata --locked --format-version 1 | grep -o '"manifest_path":"[^"]*/llama-cpp-sys-2[^"/]*/' | cut -d '"' -f 4)
-ggml="$crate/llama.cpp/ggml"
+ggml=$(scripts/find-ggml.sh)
 cp -R "$ggml/CMakeLists.txt" "$ggml/cmake" "$ggml/include" "$ggml/../LICENSE" "$kit/ggml"
 find "$ggml/src" -maxdepth 1 -type f -exec cp {} "$kit/ggml/src" \;
 # ggml's core includes a header of the CPU backend, even when that backend is not built.
