@@ -1,8 +1,11 @@
 //! An engine's settings.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use super::Bytes;
+use super::sizing::CACHE_STEP;
 use crate::llama::{Arithmetic, CacheType, Draft, Error, Kernels, Model, Precision, SessionOptions};
 
 const UBATCH: usize = 512;
@@ -43,6 +46,10 @@ impl EngineOptions {
         if self.batch == Some(0) {
             return Err(Error::Setting { name: "batch", value: "0".into(), allowed: "at least 1".into() });
         }
+        if let Some(cache) = self.cache.filter(|cache| cache < self.cache_range(model).start()) {
+            let allowed = format!("at least {} for this context", self.cache_range(model).start());
+            return Err(Error::Setting { name: "cache", value: cache.to_string(), allowed });
+        }
         let (context, ubatch, draft) = (Some(self.context(model)), Some(self.ubatch()), draft.cloned());
         SessionOptions { context, cache: self.cache, ubatch, sequences: self.sequences, draft, ..self.session() }
             .check(model)
@@ -50,7 +57,18 @@ impl EngineOptions {
 
     /// The most tokens in one sequence.
     pub(crate) fn context(&self, model: &Model) -> usize {
-        self.context.unwrap_or(model.max_context().min(self.cache.unwrap_or(usize::MAX).max(1)))
+        let usual = model.max_context().min(model.short_context().unwrap_or(usize::MAX));
+        self.context.unwrap_or(usual.min(self.cache.unwrap_or(usize::MAX).max(1)))
+    }
+
+    /// The sizes that the cache may have. llama.cpp chooses between LongRoPE's short and long factors by that size, so
+    /// it is kept on the same side of the model's original context as `context` is.
+    pub(super) fn cache_range(&self, model: &Model) -> RangeInclusive<usize> {
+        match model.short_context().map(|short| (self.context(model) > short, short.next_multiple_of(CACHE_STEP))) {
+            Some((true, line)) => line + CACHE_STEP..=usize::MAX,
+            Some((false, line)) => 0..=line,
+            None => 0..=usize::MAX,
+        }
     }
 
     pub(super) fn is_fast(&self) -> bool {

@@ -123,6 +123,12 @@ pub(super) struct Sizer {
 impl Sizer {
     pub fn new(model: &Model, options: EngineOptions, draft: Option<Draft>) -> Result<Self, Error> {
         options.check(model, draft.as_ref())?;
+        if let Some(short) = model.short_context().filter(|&short| options.context(model) > short) {
+            tracing::warn!(
+                "with a `session.context` above {short}, every prompt gets LongRoPE's long factors; Transformers gives \
+                 the short ones to a prompt of up to {short} tokens"
+            );
+        }
         let draft = draft.filter(|_| options.is_fast());
         let sizer = Self {
             model: model.clone(),
@@ -190,7 +196,8 @@ impl Sizer {
 
     /// The cells of a cache for so many tokens, as far as `session.cache` allows.
     pub fn padded(&self, tokens: usize) -> usize {
-        tokens.max(1).next_multiple_of(CACHE_STEP).min(self.options.cache.unwrap_or(usize::MAX))
+        let (least, most) = self.options.cache_range(&self.model).into_inner();
+        tokens.max(1).next_multiple_of(CACHE_STEP).clamp(least, most).min(self.options.cache.unwrap_or(usize::MAX))
     }
 
     /// The need of those tasks that fit in `most` bytes, with earlier tasks preferred. Returns None if none fits.

@@ -1,13 +1,17 @@
-//! Writing GGUF files, a tensor at a time.
+//! Writing GGUF files, a chunk of a tensor at a time.
 
 use std::collections::HashSet;
 use std::ffi::CString;
 use std::io::{self, Write};
 use std::ptr::{self, NonNull};
 
+use rayon::prelude::*;
+
 use super::{Error, backend, sys};
 
 const ALIGNMENT: usize = 32;
+/// One thread converts so many values at a time, which are whole blocks of every type.
+const VALUES_PER_TASK: usize = 1 << 16;
 
 /// A metadata value.
 #[derive(Debug, Clone, PartialEq)]
@@ -34,12 +38,19 @@ pub enum Storage {
     F16,
     Bf16,
     Q8_0,
+    Q6K,
+    Q5K,
+    Q5_1,
+    Q5_0,
+    Q4K,
+    Q4_0,
 }
 
 impl Storage {
     /// The number of values that are stored together. A row's length must be a multiple of it.
     pub fn block(self) -> usize {
-        if self == Self::Q8_0 { 32 } else { 1 }
+        // SAFETY: it is one of ggml's types.
+        unsafe { sys::ggml_blck_size(self.ggml()) as usize }
     }
 
     fn ggml(self) -> sys::ggml_type {
@@ -48,6 +59,12 @@ impl Storage {
             Self::F16 => sys::GGML_TYPE_F16,
             Self::Bf16 => sys::GGML_TYPE_BF16,
             Self::Q8_0 => sys::GGML_TYPE_Q8_0,
+            Self::Q6K => sys::GGML_TYPE_Q6_K,
+            Self::Q5K => sys::GGML_TYPE_Q5_K,
+            Self::Q5_1 => sys::GGML_TYPE_Q5_1,
+            Self::Q5_0 => sys::GGML_TYPE_Q5_0,
+            Self::Q4K => sys::GGML_TYPE_Q4_K,
+            Self::Q4_0 => sys::GGML_TYPE_Q4_0,
         }
     }
 }
@@ -70,39 +87,50 @@ pub fn write<E: From<Error> + From<io::Error>>(
     tensors: &[TensorInfo],
     mut values: impl FnMut(usize) -> Result<Vec<f32>, E>,
 ) -> Result<(), E> {
+    write_in_chunks(out, metadata, tensors, |index, write| write(&values(index)?))
+}
+
+/// Like [`write`], but `values` passes each tensor to the function that it is given, in chunks of whole rows.
+pub(crate) fn write_in_chunks<E: From<Error> + From<io::Error>>(
+    out: &mut impl Write,
+    metadata: &[(String, Value)],
+    tensors: &[TensorInfo],
+    mut values: impl FnMut(usize, &mut dyn FnMut(&[f32]) -> Result<(), E>) -> Result<(), E>,
+) -> Result<(), E> {
     backend::enter();
     let mut header = Header::new()?;
     metadata.iter().try_for_each(|(key, value)| header.set(key, value))?;
     tensors.iter().try_for_each(|tensor| header.add(tensor))?;
     out.write_all(&header.bytes())?;
-    for (index, tensor) in tensors.iter().enumerate() {
-        out.write_all(&encode(tensor, &values(index)?)?)?;
+    for (index, TensorInfo { name, shape, storage }) in tensors.iter().enumerate() {
+        let (mut count, mut bytes) = (0, 0);
+        let unfit = |count: usize| Error::Gguf(format!("{count} values do not fill `{name}`"));
+        values(index, &mut |values| {
+            if !values.len().is_multiple_of(storage.block()) {
+                return Err(unfit(values.len()).into());
+            }
+            count += values.len();
+            let encoded: Vec<_> = values.par_chunks(VALUES_PER_TASK).map(|values| encode(*storage, values)).collect();
+            bytes += encoded.iter().map(Vec::len).sum::<usize>();
+            Ok(encoded.iter().try_for_each(|bytes| out.write_all(bytes))?)
+        })?;
+        if count != shape.iter().product::<usize>() {
+            return Err(unfit(count).into());
+        }
+        out.write_all(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])?;
     }
     Ok(())
 }
 
-/// The bytes of a tensor that `Header::add` accepted, padded.
-fn encode(tensor: &TensorInfo, values: &[f32]) -> Result<Vec<u8>, Error> {
-    if values.len() != tensor.shape.iter().product::<usize>() {
-        return Err(Error::Gguf(format!("{} values do not fill `{}`", values.len(), tensor.name)));
-    }
-    let (kind, width) = (tensor.storage.ggml(), tensor.shape[0]);
-    let rows = values.len() / width;
-    // SAFETY: the width is a multiple of the block, the values fill the rows, and the output is
-    // as long as ggml says the rows are, aligned for any type.
+/// Converts whole blocks of values. No block depends on the others of its row.
+fn encode(storage: Storage, values: &[f32]) -> Vec<u8> {
+    let (kind, count) = (storage.ggml(), values.len() as i64);
+    // SAFETY: the values are whole blocks, and the output is as long as ggml says they are, and aligned for any type.
     unsafe {
-        let size = (sys::ggml_row_size(kind, width as i64) * rows).next_multiple_of(ALIGNMENT);
-        let mut words = vec![0u32; size / size_of::<u32>()];
-        sys::ggml_quantize_chunk(
-            kind,
-            values.as_ptr(),
-            words.as_mut_ptr().cast(),
-            0,
-            rows as i64,
-            width as i64,
-            ptr::null(),
-        );
-        Ok(bytemuck::cast_slice(&words).to_vec())
+        let size = sys::ggml_row_size(kind, count);
+        let mut words = vec![0u32; size.div_ceil(size_of::<u32>())];
+        sys::ggml_quantize_chunk(kind, values.as_ptr(), words.as_mut_ptr().cast(), 0, 1, count, ptr::null());
+        bytemuck::cast_slice(&words)[..size].to_vec()
     }
 }
 

@@ -54,6 +54,7 @@ struct ModelData {
     vocab: Vocab,
     gpu_layers: usize,
     has_mtp: bool,
+    short_context: Option<usize>,
     graphs: [OnceLock<Graph>; Attention::COUNT],
     checked_drafts: Mutex<Vec<CheckedDraft>>,
 }
@@ -123,6 +124,8 @@ impl Model {
             vocab,
             gpu_layers: (offloaded as usize).min(layers as usize + 1),
             has_mtp: options.mtp,
+            // SAFETY: the model is loaded.
+            short_context: unsafe { metadata(raw, "tapline.short_context") }.and_then(|it| it.parse().ok()),
             graphs: Default::default(),
             checked_drafts: Mutex::default(),
         }));
@@ -166,9 +169,8 @@ impl Model {
 
     /// A scalar value of the GGUF's metadata, as text.
     pub fn metadata(&self, key: &str) -> Option<String> {
-        let key = CString::new(key).ok()?;
-        // SAFETY: the call writes at most `size` bytes, as `snprintf` does.
-        formatted(|buffer, size| unsafe { sys::llama_model_meta_val_str(self.as_raw(), key.as_ptr(), buffer, size) })
+        // SAFETY: the model is live.
+        unsafe { metadata(self.as_raw(), key) }
     }
 
     /// The text of the model's chat template. A few models have a second one for use with tools.
@@ -207,6 +209,11 @@ impl Model {
     /// The longest sequence that the model was trained for.
     pub fn trained_context(&self) -> usize {
         self.size(sys::llama_model_n_ctx_train)
+    }
+
+    /// For an imported model with LongRoPE, the longest sequence that gets the short factors.
+    pub(crate) fn short_context(&self) -> Option<usize> {
+        self.0.short_context
     }
 
     /// The length in tokens of the sliding window, if any layer has one.
@@ -311,6 +318,14 @@ impl std::fmt::Debug for Model {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Model").field(&self.0.path).finish()
     }
+}
+
+/// # Safety
+/// The model is live.
+unsafe fn metadata(model: *const sys::llama_model, key: &str) -> Option<String> {
+    let key = CString::new(key).ok()?;
+    // SAFETY: the call writes at most `size` bytes, as `snprintf` does.
+    formatted(|buffer, size| unsafe { sys::llama_model_meta_val_str(model, key.as_ptr(), buffer, size) })
 }
 
 /// Reads a string from a function that works like `snprintf`, calling it once for the length and once for the text.

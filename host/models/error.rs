@@ -16,7 +16,8 @@ pub enum Error {
     Download { repo: String, file: String, cause: String },
     #[error(
         "cannot import this checkpoint: {reason}\n\
-         Convert it with llama.cpp's converter, and use the result as the model's source:\n    \
+         A GGUF of this model would do, such as hf:ORG/REPO-GGUF:Q8_0 from a repository of GGUFs. Or make one with \
+         llama.cpp's converter, and use that as the model's source:\n    \
          python convert_hf_to_gguf.py {arguments} --outfile model.gguf"
     )]
     Unsupported { reason: String, arguments: String },

@@ -7,6 +7,7 @@
 #include "llama-grammar.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache.h"
+#include "window.h"
 
 #include <cstring>
 #include <ctime>
@@ -106,7 +107,7 @@ const char * tl_take_error(void) {
 }
 
 llama_model * tl_model_load(const char * path, llama_model_params params) {
-    return guarded<llama_model *>(nullptr, [&] { return llama_model_load_from_file(path, params); });
+    return guarded<llama_model *>(nullptr, [&] { return window::read(llama_model_load_from_file(path, params)); });
 }
 
 ggml_backend_dev_t tl_model_device(const llama_model * model, int32_t index) {
@@ -125,7 +126,7 @@ int32_t tl_token_to_piece(const llama_vocab * vocab, llama_token token, char * p
 }
 
 llama_context * tl_context_new(llama_model * model, llama_context_params params) {
-    return guarded<llama_context *>(nullptr, [&] { return llama_init_from_model(model, params); });
+    return guarded<llama_context *>(nullptr, [&] { return window::apply(llama_init_from_model(model, params)); });
 }
 
 tl_memory tl_context_memory(const llama_context * context) {

@@ -14,9 +14,23 @@ const MAX_SIZE: u64 = 1 << 26;
 const MAX_LAYERS: usize = 512;
 
 /// A JSON object of settings. Its getters refuse the checkpoint when a value is unusable.
+#[derive(Clone)]
 pub(super) struct Config(pub Json);
 
 impl Config {
+    /// Fills in the keys that it does not have from a JSON object. A null that it has stays.
+    pub fn with_defaults(mut self, defaults: &str) -> Self {
+        if let Some(own) = self.0.as_object_mut() {
+            object(defaults).into_iter().for_each(|(key, value)| _ = own.entry(key).or_insert(value));
+        }
+        self
+    }
+
+    /// Refuses unless each key of a JSON object is absent here, or has the same value.
+    pub fn expect_all(&self, fixed: &str) -> Result<(), ImportError> {
+        object(fixed).into_iter().try_for_each(|(key, value)| self.expect(&key, &[value]))
+    }
+
     pub fn size(&self, key: &str) -> Result<usize, ImportError> {
         match self.0[key].as_u64() {
             Some(size @ 1..=MAX_SIZE) => Ok(size as usize),
@@ -50,10 +64,19 @@ impl Config {
     /// Refuses unless the key is absent or has one of these values.
     pub fn expect(&self, key: &str, understood: &[Json]) -> Result<(), ImportError> {
         match &self.0[key] {
-            value if value.is_null() || understood.contains(value) => Ok(()),
+            value if value.is_null() || understood.iter().any(|it| is_same(it, value)) => Ok(()),
             value => refuse(format!("`{key}: {value}` is not supported")),
         }
     }
+}
+
+fn object(json: &str) -> serde_json::Map<String, Json> {
+    serde_json::from_str(json).expect("a family's settings are a JSON object")
+}
+
+/// Unlike `==`, it takes 1 and 1.0 for the same.
+fn is_same(a: &Json, b: &Json) -> bool {
+    a == b || a.as_f64().is_some_and(|a| Some(a) == b.as_f64())
 }
 
 pub(super) fn read_json(path: &Path) -> Result<Json, Error> {

@@ -1,21 +1,27 @@
 //! What goes into an imported GGUF, and where in the checkpoint each tensor comes from.
 
-use crate::llama::gguf::{Storage, TensorInfo, Value};
+use std::sync::Arc;
+
+use super::view::{Step, View};
+use crate::llama::gguf::Value;
 
 pub(super) type Metadata = Vec<(String, Value)>;
 
 /// The settings and tensors of one GGUF, as derived from a checkpoint's configuration.
+#[derive(Default)]
 pub(super) struct Layout {
     pub architecture: &'static str,
     /// Keys without the architecture's prefix.
     pub metadata: Vec<(&'static str, Value)>,
+    /// Keys that have no such prefix, such as tapline's own.
+    pub other_metadata: Vec<(&'static str, Value)>,
     pub tensors: Vec<TensorSpec>,
-    /// A prefix that is removed from the checkpoint's tensor names. A checkpoint saved without its head lacks it.
-    pub prefix: &'static str,
+    /// The first of these that a tensor's name has is removed from it. A checkpoint saved without its head has none.
+    pub prefixes: Vec<&'static str>,
     /// Matches tensors that are not weights, or that repeat other weights.
     pub ignored_suffixes: Vec<&'static str>,
-    /// Matches tensors that belong in the other GGUF of a model and its projector.
-    pub other_file_prefixes: Vec<&'static str>,
+    /// Matches the tensors of parts that this GGUF leaves out, such as a vision tower.
+    pub ignored_prefixes: Vec<&'static str>,
 }
 
 impl Layout {
@@ -26,76 +32,120 @@ impl Layout {
             false => self.tensors.push(TensorSpec::new("output.weight", "lm_head.weight", &[vocab, width])),
         }
     }
+
+    /// Adds a linear layer's or a norm's `weight`, which has this shape, and its `bias`.
+    pub fn add_with_bias(&mut self, name: &str, source: &str, shape: &[usize]) {
+        for (part, shape) in [("weight", shape), ("bias", &shape[..1])] {
+            self.tensors.push(TensorSpec::new(&format!("{name}.{part}"), &format!("{source}.{part}"), shape));
+        }
+    }
+
+    /// Replaces each tensor whose GGUF name has this ending.
+    pub fn change(&mut self, ending: &str, change: impl Fn(TensorSpec) -> TensorSpec) {
+        let tensors = std::mem::take(&mut self.tensors).into_iter();
+        self.tensors = tensors.map(|it| if it.name.ends_with(ending) { change(it) } else { it }).collect();
+    }
+
+    pub fn without_prefix<'a>(&self, name: &'a str) -> &'a str {
+        self.prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+    }
 }
 
-/// How llama.cpp's layout of a tensor differs from Transformers'.
-#[derive(Clone, Copy)]
-pub(super) enum Transform {
-    None,
-    Transpose,
-    /// Transformers rotates a head's two halves against each other, and llama.cpp neighbouring
-    /// pairs, so each head's rows are interleaved.
-    Interleave {
-        head: usize,
-    },
+/// A size as a value of the metadata.
+pub(super) fn size(size: usize) -> Value {
+    Value::U32(size as u32)
 }
 
 /// A tensor that the GGUF needs.
+#[derive(Clone)]
 pub(super) struct TensorSpec {
-    name: String,
-    pub origin: Origin,
-    /// The shape in the checkpoint, outermost dimension first.
+    pub name: String,
+    /// Its shape in the GGUF, outermost axis first.
     pub shape: Vec<usize>,
-    transform: Transform,
+    pub origin: Origin,
+    /// What is done to each value.
+    pub map: Option<Arc<dyn Fn(f32) -> f32>>,
+    /// Whether it is stored as `f32` whatever the weights' type. Vectors always are.
+    pub is_exact: bool,
 }
 
+#[derive(Clone)]
 pub(super) enum Origin {
-    Checkpoint(String),
+    /// The ways in which checkpoints store it. In each, its values are those of some pieces, one after the other.
+    Checkpoint(Vec<Vec<Piece>>),
     Computed(Vec<f32>),
 }
 
+/// A view of one of the checkpoint's tensors.
+#[derive(Debug, Clone)]
+pub(super) struct Piece {
+    pub source: String,
+    /// The shape that the checkpoint must have for it.
+    pub shape: Vec<usize>,
+    pub steps: Vec<Step>,
+}
+
+impl Piece {
+    pub fn new(source: &str, shape: &[usize]) -> Self {
+        Self { source: source.into(), shape: shape.into(), steps: Vec::new() }
+    }
+
+    pub fn then(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+}
+
 impl TensorSpec {
-    /// `name` is the tensor's name in the GGUF, and `source` its name in the checkpoint.
+    /// A tensor that is taken as it is. `name` is its name in the GGUF, and `source` its name in the checkpoint.
     pub fn new(name: &str, source: &str, shape: &[usize]) -> Self {
-        let origin = Origin::Checkpoint(source.into());
-        Self { name: name.into(), origin, shape: shape.into(), transform: Transform::None }
+        Self::joined(name, shape, vec![Piece::new(source, shape)])
+    }
+
+    /// A tensor that has the shape of a piece's view.
+    pub fn of(name: &str, piece: Piece) -> Self {
+        Self::joined(name, &View::contiguous(&piece.shape).after(&piece.steps).shape(), vec![piece])
+    }
+
+    /// A tensor of this shape whose values are those of the pieces, in order.
+    pub fn joined(name: &str, shape: &[usize], pieces: Vec<Piece>) -> Self {
+        let origin = Origin::Checkpoint(vec![pieces]);
+        Self { name: name.into(), shape: shape.into(), origin, map: None, is_exact: false }
     }
 
     pub fn computed(name: &str, values: Vec<f32>) -> Self {
-        let (shape, origin) = (vec![values.len()], Origin::Computed(values));
-        Self { name: name.into(), origin, shape, transform: Transform::None }
+        Self { shape: vec![values.len()], origin: Origin::Computed(values), ..Self::joined(name, &[], Vec::new()) }
     }
 
-    pub fn transformed(self, transform: Transform) -> Self {
-        Self { transform, ..self }
-    }
-
-    /// Returns the tensor's GGUF entry. Vectors and position embeddings stay `f32`, as ggml's operations on them need.
-    pub fn info(&self, matrices: Storage) -> TensorInfo {
-        let mut shape = self.shape.clone();
-        if !matches!(self.transform, Transform::Transpose) {
-            shape.reverse();
+    /// Takes these pieces if the checkpoint does not have the earlier ones.
+    pub fn or(mut self, pieces: Vec<Piece>) -> Self {
+        if let Origin::Checkpoint(ways) = &mut self.origin {
+            ways.push(pieces);
         }
-        let storage = match matrices {
-            _ if shape.len() == 1 || self.name.ends_with("position_embd.weight") => Storage::F32,
-            _ if !shape[0].is_multiple_of(matrices.block()) => Storage::F16,
-            _ => matrices,
+        self
+    }
+
+    /// Reorders the rows, which are thought of as an array with these `extents` whose axes are put in this `order`.
+    pub fn reorder_rows(mut self, extents: &[usize], order: &[usize]) -> Self {
+        if let Origin::Checkpoint(ways) = &mut self.origin {
+            let columns = extents.len()..extents.len() + self.shape.len() - 1;
+            let steps = [Step::Split(0, extents.into()), Step::Permute(order.iter().copied().chain(columns).collect())];
+            ways.iter_mut().flatten().for_each(|piece| piece.steps.extend(steps.clone()));
+        }
+        self
+    }
+
+    /// Applies a function to each value, after any earlier one.
+    pub fn map(self, map: impl Fn(f32) -> f32 + 'static) -> Self {
+        let map: Arc<dyn Fn(f32) -> f32> = match self.map {
+            Some(earlier) => Arc::new(move |value| map(earlier(value))),
+            None => Arc::new(map),
         };
-        TensorInfo { name: self.name.clone(), shape, storage }
+        Self { map: Some(map), ..self }
     }
 
-    /// Puts the checkpoint's values in llama.cpp's order.
-    pub fn rearrange(&self, values: Vec<f32>) -> Vec<f32> {
-        let (rows, columns) = (self.shape[0], values.len() / self.shape[0]);
-        match self.transform {
-            Transform::None => values,
-            Transform::Transpose => {
-                (0..values.len()).map(|index| values[index % rows * columns + index / rows]).collect()
-            }
-            Transform::Interleave { head } => {
-                let source = |row: usize| row - row % head + row % 2 * (head / 2) + row % head / 2;
-                (0..rows).flat_map(|row| &values[source(row) * columns..][..columns]).copied().collect()
-            }
-        }
+    /// Keeps a matrix in `f32`, because an operation of ggml needs that, or because it is small and sensitive.
+    pub fn exact(self) -> Self {
+        Self { is_exact: true, ..self }
     }
 }

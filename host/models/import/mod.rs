@@ -5,23 +5,22 @@
 
 mod config;
 mod error;
+mod families;
 mod files;
-mod gpt2;
 mod layout;
-mod llama;
-mod smolvlm;
+mod storage;
 mod tensors;
 mod tokenizer;
+mod view;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use serde_json::Value as Json;
-
 use self::config::{Config, read_json};
 use self::error::{ImportError, refuse};
+use self::families::Recognised;
 pub(super) use self::files::{CheckpointFiles, LocalFolder};
 use self::layout::{Layout, Metadata};
 use self::tensors::Shards;
@@ -43,27 +42,43 @@ pub(super) fn cached_gguf(
 ) -> Result<Located, Error> {
     import(files, weights, progress).map_err(|error| match error {
         ImportError::Failed(error) => error,
-        ImportError::Unsupported(reason) => {
-            let arguments = match source {
-                Source::Hub { repo, .. } => format!("--remote {repo}"),
-                folder => format!("'{}'", folder.to_string().replace('\'', r"'\''")),
-            };
-            Error::Unsupported { reason, arguments }
-        }
+        ImportError::Unsupported(reason) => unsupported(reason, source, weights),
     })
+}
+
+/// The error that gives the converter's command for this checkpoint.
+fn unsupported(mut reason: String, source: &Source, weights: Weights) -> Error {
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let checkpoint = match source {
+        // The converter's own downloads know no revisions.
+        Source::Hub { repo, revision: Some(revision), .. } => {
+            format!("\"$(hf download {repo} --revision {} --quiet)\"", quoted(revision))
+        }
+        Source::Hub { repo, .. } => format!("--remote {repo}"),
+        folder => quoted(&folder.to_string()),
+    };
+    let is_written = matches!(weights, Weights::F32 | Weights::F16 | Weights::Bf16 | Weights::Q8_0);
+    if !is_written {
+        reason += &format!(
+            "\nFor {weights}, follow the command below with: llama-quantize model.gguf {weights}.gguf {weights}"
+        );
+    }
+    Error::Unsupported {
+        reason,
+        arguments: format!("{checkpoint} --outtype {}", if is_written { weights } else { Weights::F16 }),
+    }
 }
 
 fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgress) -> Result<Located, ImportError> {
     let mut inputs = vec![files.require("config.json")?];
     let config = Config(read_json(&inputs[0])?);
-    let layout = model_layout(&config)?;
+    let Recognised { layout, text_config, projector: projector_layout } = families::recognise(&config)?;
     let mut projector = None;
-    if !layout.other_file_prefixes.is_empty() {
+    if let Some(projector_layout) = projector_layout {
         inputs.push(files.require("preprocessor_config.json")?);
-        projector = Some(smolvlm::projector_layout(&config, &Config(read_json(&inputs[1])?))?);
+        projector = Some(projector_layout(&config, &Config(read_json(&inputs[1])?))?);
     }
     let tokenizer = tokenizer::TokenizerFiles::find(files)?;
-    let text_config = Config(config.0.get("text_config").unwrap_or(&config.0).clone());
     if !files.is_local(WEIGHTS) && !files.is_local(WEIGHTS_INDEX) {
         // Refuse before downloading gigabytes.
         tokenizer.metadata(&text_config)?;
@@ -72,7 +87,7 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
     let fingerprint = cache::fingerprint(&[inputs, tokenizer.paths(), shards.clone()].concat())?;
 
     let store = |layout: Layout, weights: Weights, metadata: &dyn Fn() -> Result<Metadata, ImportError>| {
-        let name = format!("{}-{fingerprint}-{weights:?}-r{REVISION}.gguf", layout.architecture).to_lowercase();
+        let name = format!("{}-{fingerprint}-{weights}-r{REVISION}.gguf", layout.architecture).to_lowercase();
         let path = cache::folder("models")?.join(&name);
         if path.exists() {
             return Ok::<_, ImportError>(path);
@@ -82,7 +97,8 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
         if !path.exists() {
             tracing::debug!("importing {name}");
             let temporary = cache::temporary_beside(&path)?;
-            write(&temporary, layout, metadata()?, &shards, weights, progress)?;
+            let (metadata, shards) = (metadata()?, Shards::open(&shards, |name| layout.without_prefix(name))?);
+            write(&temporary, layout, metadata, &shards, weights, progress)?;
             // Without locks another process may have finished first, and have the file in use.
             if !path.exists() {
                 temporary.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
@@ -95,24 +111,6 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
     let projector_weights = if weights == Weights::F32 { weights } else { Weights::F16 };
     let projector = projector.map(|layout| store(layout, projector_weights, &|| Ok(Vec::new()))).transpose()?;
     Ok(Located { files, projector, commit: None })
-}
-
-/// Chooses the model family by `config.json`, and returns the layout of its language model.
-fn model_layout(config: &Config) -> Result<Layout, ImportError> {
-    if !config.0["auto_map"].is_null() {
-        return refuse("it brings its own modelling code (`auto_map`)");
-    }
-    if !config.0["quantization_config"].is_null() {
-        return refuse("its weights are already quantised (`quantization_config`)");
-    }
-    match config.0["architectures"][0].as_str().or(config.0["model_type"].as_str()) {
-        Some("LlamaForCausalLM" | "llama") => llama::layout(config),
-        Some("MistralForCausalLM") if config.0.get("sliding_window") == Some(&Json::Null) => llama::layout(config),
-        Some("GPT2LMHeadModel" | "GPT2Model" | "gpt2") => gpt2::layout(config),
-        Some(name) if smolvlm::is_architecture(name) => smolvlm::text_layout(config),
-        Some(other) => refuse(format!("its architecture is {other}, and only Llama, SmolVLM and GPT-2 are imported")),
-        None => refuse("config.json names no architecture"),
-    }
 }
 
 /// Returns the safetensors files, and downloads them if need be.
@@ -137,32 +135,30 @@ fn write(
     path: &Path,
     layout: Layout,
     tokenizer: Metadata,
-    shards: &[PathBuf],
+    shards: &Shards,
     weights: Weights,
     progress: &OnProgress,
 ) -> Result<(), ImportError> {
-    let shards = Shards::open(shards, &layout)?;
-    let Layout { architecture, metadata, tensors, .. } = layout;
-    // llama.cpp's `llama_ftype`.
-    let file_type = match weights {
-        Weights::F32 => 0,
-        Weights::F16 => 1,
-        Weights::Q8_0 => 7,
-    };
-    let general = [("architecture", Value::Text(architecture.into())), ("file_type", Value::U32(file_type))];
+    shards.check(&layout)?;
+    let Layout { architecture, metadata, other_metadata, tensors, .. } = layout;
+    let file_type = Value::U32(storage::file_type(weights));
+    let general = [("architecture", Value::Text(architecture.into())), ("file_type", file_type)];
     let metadata: Metadata = (general.into_iter().map(|(key, value)| (format!("general.{key}"), value)))
         .chain(metadata.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value)))
+        .chain(other_metadata.into_iter().map(|(key, value)| (key.to_owned(), value)))
         .chain(tokenizer)
         .collect();
-    let infos: Vec<_> = tensors.iter().map(|tensor| tensor.info(weights.storage())).collect();
+    let infos = storage::describe(&tensors, weights);
 
     let (mut done, total) = (0, tensors.iter().map(|tensor| shards.size(tensor)).sum());
     let mut out = BufWriter::new(File::create(path).map_err(Error::file(path))?);
-    gguf::write::<Error>(&mut out, &metadata, &infos, |index| {
-        let values = shards.read(&tensors[index], infos[index].storage)?;
-        done += shards.size(&tensors[index]);
-        progress(Progress { activity: "importing the checkpoint", done, total });
-        Ok(values)
+    gguf::write_in_chunks::<Error>(&mut out, &metadata, &infos, |index, write| {
+        shards.read(&tensors[index], infos[index].storage, |values, bytes| {
+            write(values)?;
+            done += bytes;
+            progress(Progress { activity: "importing the checkpoint", done, total });
+            Ok(())
+        })
     })?;
     out.flush()?;
     Ok(out.get_ref().sync_all()?)

@@ -1,66 +1,80 @@
-//! Reading a checkpoint's tensors one at a time, in llama.cpp's layout.
+//! Reads a checkpoint's tensors a chunk at a time, in llama.cpp's layout.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use half::{bf16, f16};
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo as StoredTensor};
+use safetensors::tensor::Metadata;
 
 use super::error::{ImportError, refuse};
-use super::layout::{Layout, Origin, TensorSpec};
+use super::layout::{Layout, Origin, Piece, TensorSpec};
+use super::view::View;
 use crate::llama::gguf::Storage;
 use crate::models::Error;
 
 /// The largest header that the safetensors format allows.
 const MAX_HEADER: u64 = 100_000_000;
+/// The most values that are converted at once.
+const CHUNK: usize = 16 << 20;
+/// The most values that are read to get those, which lie apart if the tensor is transposed.
+const MAX_SPAN: usize = 8 * CHUNK;
 
-/// The safetensors files of a checkpoint, checked to hold exactly the tensors of a layout.
+/// A tensor in one of the checkpoint's files.
+struct Stored {
+    /// An index in [`Shards::files`].
+    file: usize,
+    dtype: Dtype,
+    /// The byte of the file at which `view` counts from.
+    offset: u64,
+    view: View,
+}
+
+/// The weight files of a checkpoint.
 pub(super) struct Shards {
     files: Vec<(PathBuf, File)>,
-    /// Maps a name without its prefix to an index in `files` and the tensor, with offsets from the file's start.
-    tensors: BTreeMap<String, (usize, StoredTensor)>,
+    /// By their names without a prefix.
+    tensors: BTreeMap<String, Stored>,
 }
 
 impl Shards {
-    pub fn open(paths: &[PathBuf], layout: &Layout) -> Result<Self, ImportError> {
+    /// Reads the files' headers. `rename` gives the name by which a tensor is asked for.
+    pub fn open(paths: &[PathBuf], rename: impl Fn(&str) -> &str) -> Result<Self, ImportError> {
         let mut shards = Self { files: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
             let file = File::open(path).map_err(Error::file(path))?;
-            let (start, header) = read_header(path, &file)?;
-            for (name, stored) in header.tensors() {
-                let data_offsets = (start + stored.data_offsets.0, start + stored.data_offsets.1);
-                let entry = (shards.files.len(), StoredTensor { data_offsets, ..stored.clone() });
-                if shards.tensors.insert(name.strip_prefix(layout.prefix).unwrap_or(&name).into(), entry).is_some() {
+            for (name, stored) in list(path, &file, shards.files.len())? {
+                if shards.tensors.insert(rename(&name).into(), stored).is_some() {
                     return Err(Error::damaged(path, format!("the checkpoint holds `{name}` twice")).into());
                 }
             }
             shards.files.push((path.clone(), file));
         }
-        shards.check(layout)?;
         Ok(shards)
     }
 
-    fn check(&self, layout: &Layout) -> Result<(), ImportError> {
+    /// Refuses unless the files hold exactly the tensors of a layout.
+    pub fn check(&self, layout: &Layout) -> Result<(), ImportError> {
         let mut used = HashSet::new();
-        for spec in &layout.tensors {
-            let Origin::Checkpoint(name) = &spec.origin else { continue };
-            let Some((_, StoredTensor { shape, dtype, .. })) = self.tensors.get(name) else {
+        for Piece { source: name, shape: expected, steps } in layout.tensors.iter().flat_map(|it| self.pieces(it)) {
+            let Some(Stored { view, dtype, .. }) = self.tensors.get(name) else {
                 return refuse(format!("it lacks the tensor `{name}`"));
             };
-            if *shape != spec.shape {
-                return refuse(format!("`{name}` has shape {shape:?}, but config.json implies {:?}", spec.shape));
+            if view.shape() != *expected {
+                return refuse(format!("`{name}` has shape {:?}, but config.json implies {expected:?}", view.shape()));
             }
             if ![Dtype::F32, Dtype::F16, Dtype::BF16].contains(dtype) {
                 return refuse(format!("`{name}` is stored as {dtype:?}"));
+            }
+            if view.clone().after(steps).chunks(CHUNK).iter().any(|chunk| chunk.span() > MAX_SPAN) {
+                return refuse(format!("`{name}` is too large to be read in the order in which it is stored"));
             }
             used.insert(name);
         }
         let is_ignored = |name: &str| {
             layout.ignored_suffixes.iter().any(|ending| name.ends_with(ending))
-                || layout.other_file_prefixes.iter().any(|start| name.starts_with(start))
+                || layout.ignored_prefixes.iter().any(|start| name.starts_with(start))
         };
         match self.tensors.keys().find(|name| !used.contains(name) && !is_ignored(name)) {
             Some(name) => refuse(format!("the tensor `{name}` has no place in the architecture")),
@@ -68,37 +82,74 @@ impl Shards {
         }
     }
 
-    /// The bytes that a tensor takes in the checkpoint.
-    pub fn size(&self, spec: &TensorSpec) -> u64 {
-        let Origin::Checkpoint(name) = &spec.origin else { return 0 };
-        let (start, end) = self.tensors[name].1.data_offsets;
-        (end - start) as u64
+    /// The pieces of a tensor in the way that this checkpoint stores it, or else in the usual way.
+    fn pieces<'a>(&self, spec: &'a TensorSpec) -> &'a [Piece] {
+        let Origin::Checkpoint(ways) = &spec.origin else { return &[] };
+        ways.iter().find(|pieces| self.tensors.contains_key(&pieces[0].source)).unwrap_or(&ways[0])
     }
 
-    /// Reads a tensor in llama.cpp's order. Fails if a value is not finite, or too large for `storage`.
-    pub fn read(&self, spec: &TensorSpec, storage: Storage) -> Result<Vec<f32>, Error> {
-        let name = match &spec.origin {
-            Origin::Computed(values) => return Ok(values.clone()),
-            Origin::Checkpoint(name) => name,
+    /// The bytes that a tensor takes in the checkpoint.
+    pub fn size(&self, spec: &TensorSpec) -> u64 {
+        let size = |piece: &Piece| {
+            let stored = &self.tensors[&piece.source];
+            (stored.view.clone().after(&piece.steps).count() * stored.dtype.bitsize() / 8) as u64
         };
-        let (file, stored) = &self.tensors[name];
-        let (path, file) = &self.files[*file];
-        let mut bytes = vec![0; self.size(spec) as usize];
-        file.read_exact_at(&mut bytes, stored.data_offsets.0 as u64).map_err(Error::file(path))?;
-        let values: Vec<f32> = match stored.dtype {
-            Dtype::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),
-            Dtype::BF16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
-            _ => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
-        };
-        let largest = if storage == Storage::F32 { f32::MAX } else { f16::MAX.to_f32() };
-        match values.iter().find(|value| !(-largest..=largest).contains(*value)) {
-            Some(value) if value.is_finite() => {
-                Err(Error::Source(format!("`{name}` holds {value}, which overflows f16; import with `weights: f32`")))
-            }
-            Some(value) => Err(Error::damaged(path, format!("`{name}` holds {value}"))),
-            None => Ok(spec.rearrange(values)),
-        }
+        self.pieces(spec).iter().map(size).sum()
     }
+
+    /// Gives `take` a tensor's values in llama.cpp's order, in chunks of whole rows, each with the bytes that it had in
+    /// the checkpoint. Fails if a value is not finite, or too large for `storage`.
+    pub fn read(
+        &self,
+        spec: &TensorSpec,
+        storage: Storage,
+        mut take: impl FnMut(&[f32], u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if let Origin::Computed(values) = &spec.origin {
+            return take(values, 0);
+        }
+        let largest = if matches!(storage, Storage::F32 | Storage::Bf16) { f32::MAX } else { half::f16::MAX.to_f32() };
+        for Piece { source: name, steps, .. } in self.pieces(spec) {
+            let stored = &self.tensors[name];
+            for chunk in stored.view.clone().after(steps).chunks(CHUNK) {
+                let mut values = chunk.gather(self.read_span(stored, &chunk)?);
+                spec.map.iter().for_each(|map| values.iter_mut().for_each(|value| *value = map(*value)));
+                match values.iter().find(|value| !(-largest..=largest).contains(*value)) {
+                    Some(value) if value.is_finite() => {
+                        let advice = "import with `weights: f32` or `bf16`";
+                        return Err(Error::Source(format!("`{name}` holds {value}, which overflows f16; {advice}")));
+                    }
+                    Some(value) => {
+                        return Err(Error::damaged(&self.files[stored.file].0, format!("`{name}` holds {value}")));
+                    }
+                    None => take(&values, (values.len() * stored.dtype.bitsize() / 8) as u64)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn read_span(&self, stored: &Stored, view: &View) -> Result<Vec<f32>, Error> {
+        let ((path, file), size) = (&self.files[stored.file], stored.dtype.bitsize() / 8);
+        let mut bytes = vec![0; view.span() * size];
+        file.read_exact_at(&mut bytes, stored.offset + (view.first * size) as u64).map_err(Error::file(path))?;
+        let halves = || bytes.as_chunks().0.iter().copied();
+        Ok(match stored.dtype {
+            Dtype::F16 => halves().map(|value| half::f16::from_le_bytes(value).to_f32()).collect(),
+            Dtype::BF16 => halves().map(|value| half::bf16::from_le_bytes(value).to_f32()).collect(),
+            _ => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+        })
+    }
+}
+
+/// Lists the tensors of the checkpoint's file number `number`.
+fn list(path: &Path, file: &File, number: usize) -> Result<Vec<(String, Stored)>, Error> {
+    let (start, header) = read_header(path, file)?;
+    let stored = header.tensors().into_iter().map(|(name, it)| {
+        let offset = (start + it.data_offsets.0) as u64;
+        (name, Stored { file: number, dtype: it.dtype, offset, view: View::contiguous(&it.shape) })
+    });
+    Ok(stored.collect())
 }
 
 /// Returns the offset at which the data starts, and the list of tensors.

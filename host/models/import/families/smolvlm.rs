@@ -1,27 +1,8 @@
-//! SmolVLM and Idefics 3: a Llama language model, and a SigLIP vision encoder that becomes the projector.
+//! The SigLIP vision encoder of SmolVLM and Idefics 3, which becomes the projector of their Llama.
 
 use serde_json::json;
 
-use super::config::Config;
-use super::error::{ImportError, refuse};
-use super::layout::{Layout, TensorSpec};
-use super::llama;
-use crate::llama::gguf::Value;
-
-pub(super) fn is_architecture(architecture: &str) -> bool {
-    ["Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"].contains(&architecture)
-}
-
-/// Returns the layout of the language model, without the vision encoder.
-pub(super) fn text_layout(config: &Config) -> Result<Layout, ImportError> {
-    let mut text = Config(config.0["text_config"].clone());
-    text.expect("model_type", &[json!("llama")])?;
-    if let (Some(tied), Some(text)) = (config.0.get("tie_word_embeddings"), text.0.as_object_mut()) {
-        text.insert("tie_word_embeddings".into(), tied.clone());
-    }
-    let other_file_prefixes = vec!["model.vision_model.", "model.connector."];
-    Ok(Layout { prefix: "model.text_model.", other_file_prefixes, ..llama::layout(&text)? })
-}
+use super::{Config, ImportError, Layout, TensorSpec, Value, refuse, size};
 
 /// Returns the layout of the projector. `images` is `preprocessor_config.json`.
 pub(super) fn projector_layout(config: &Config, images: &Config) -> Result<Layout, ImportError> {
@@ -48,7 +29,6 @@ pub(super) fn projector_layout(config: &Config, images: &Config) -> Result<Layou
         return refuse("its tiles are not whole numbers of merged patches, or not the size that the tower takes");
     }
 
-    let size = |size: usize| Value::U32(size as u32);
     let mut layout = Layout {
         architecture: "clip",
         metadata: vec![
@@ -78,17 +58,15 @@ pub(super) fn projector_layout(config: &Config, images: &Config) -> Result<Layou
                 "v.position_embd.weight",
                 "vision_model.embeddings.position_embedding.weight",
                 &[(image / patch).pow(2), width],
-            ),
+            )
+            .exact(),
         ],
-        prefix: "model.",
-        ignored_suffixes: Vec::new(),
-        other_file_prefixes: vec!["text_model.", "lm_head."],
+        prefixes: vec!["model."],
+        ignored_prefixes: vec!["text_model.", "lm_head."],
+        ..Layout::default()
     };
     let mut add = |gguf_name: &str, hf_name: &str, shape: &[usize]| {
-        let spec = |part: &str, shape| {
-            TensorSpec::new(&format!("v.{gguf_name}.{part}"), &format!("vision_model.{hf_name}.{part}"), shape)
-        };
-        layout.tensors.extend([spec("weight", shape), spec("bias", &shape[..1])]);
+        layout.add_with_bias(&format!("v.{gguf_name}"), &format!("vision_model.{hf_name}"), shape);
     };
     add("patch_embd", "embeddings.patch_embedding", &[width, 3, patch, patch]);
     add("post_ln", "post_layernorm", &[width]);

@@ -2,13 +2,10 @@
 
 use serde_json::json;
 
-use super::config::Config;
-use super::error::ImportError;
-use super::layout::{Layout, TensorSpec, Transform};
-use crate::llama::gguf::Value;
+use super::{Config, ImportError, Layout, Piece, Step, TensorSpec, Value, size};
 
 pub(super) fn layout(config: &Config) -> Result<Layout, ImportError> {
-    // All three are the tanh approximation, which is what ggml computes.
+    // All three are the tanh approximation, which a GPT-2 GGUF is taken to have.
     config.expect("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
     config.expect("scale_attn_weights", &[json!(true)])?;
     config.expect("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
@@ -17,7 +14,6 @@ pub(super) fn layout(config: &Config) -> Result<Layout, ImportError> {
     let (context, vocab) = (config.size("n_positions")?, config.size("vocab_size")?);
     let hidden = config.size_or("n_inner", 4 * width)?;
 
-    let size = |size: usize| Value::U32(size as u32);
     let mut layout = Layout {
         architecture: "gpt2",
         metadata: vec![
@@ -30,39 +26,32 @@ pub(super) fn layout(config: &Config) -> Result<Layout, ImportError> {
         ],
         tensors: vec![
             TensorSpec::new("token_embd.weight", "wte.weight", &[vocab, width]),
-            TensorSpec::new("position_embd.weight", "wpe.weight", &[context, width]),
+            TensorSpec::new("position_embd.weight", "wpe.weight", &[context, width]).exact(),
             TensorSpec::new("output_norm.weight", "ln_f.weight", &[width]),
             TensorSpec::new("output_norm.bias", "ln_f.bias", &[width]),
         ],
-        prefix: "transformer.",
+        prefixes: vec!["transformer."],
         // Causal masks that old checkpoints saved as buffers.
         ignored_suffixes: vec![".attn.bias", ".attn.masked_bias"],
-        other_file_prefixes: Vec::new(),
+        ..Layout::default()
     };
     layout.add_output_head(config.flag("tie_word_embeddings", true), vocab, width);
 
-    // `Conv1D` stores a matrix as (inputs, outputs).
-    let modules: [(&str, &str, &[usize], Transform); 6] = [
-        ("attn_norm", "ln_1", &[width], Transform::None),
-        ("attn_qkv", "attn.c_attn", &[width, 3 * width], Transform::Transpose),
-        ("attn_output", "attn.c_proj", &[width, width], Transform::Transpose),
-        ("ffn_norm", "ln_2", &[width], Transform::None),
-        ("ffn_up", "mlp.c_fc", &[width, hidden], Transform::Transpose),
-        ("ffn_down", "mlp.c_proj", &[hidden, width], Transform::Transpose),
+    let modules: [(&str, &str, &[usize]); 6] = [
+        ("attn_norm", "ln_1", &[width]),
+        ("attn_qkv", "attn.c_attn", &[width, 3 * width]),
+        ("attn_output", "attn.c_proj", &[width, width]),
+        ("ffn_norm", "ln_2", &[width]),
+        ("ffn_up", "mlp.c_fc", &[width, hidden]),
+        ("ffn_down", "mlp.c_proj", &[hidden, width]),
     ];
-    for layer in 0..layers {
-        for (gguf_name, hf_name, shape, transform) in modules {
-            let spec = |part: &str, shape| {
-                TensorSpec::new(
-                    &format!("blk.{layer}.{gguf_name}.{part}"),
-                    &format!("h.{layer}.{hf_name}.{part}"),
-                    shape,
-                )
-            };
-            layout
-                .tensors
-                .extend([spec("weight", shape).transformed(transform), spec("bias", &shape[shape.len() - 1..])]);
-        }
+    for (layer, (name, source, shape)) in (0..layers).flat_map(|layer| modules.map(|module| (layer, module))) {
+        // `Conv1D` stores a matrix as (inputs, outputs).
+        let transposed = Step::Permute((0..shape.len()).rev().collect());
+        let weight = Piece::new(&format!("h.{layer}.{source}.weight"), shape).then(transposed);
+        let bias = Piece::new(&format!("h.{layer}.{source}.bias"), &shape[shape.len() - 1..]);
+        layout.tensors.push(TensorSpec::of(&format!("blk.{layer}.{name}.weight"), weight));
+        layout.tensors.push(TensorSpec::of(&format!("blk.{layer}.{name}.bias"), bias));
     }
     Ok(layout)
 }
