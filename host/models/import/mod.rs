@@ -8,6 +8,7 @@ mod error;
 mod families;
 mod files;
 mod layout;
+mod pickle;
 mod storage;
 mod tensors;
 mod tokenizer;
