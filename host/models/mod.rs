@@ -1,5 +1,6 @@
 //! Turns a model's name into a local GGUF file, by downloading from the Hugging Face hub and importing safetensors.
 
+mod adapter;
 mod cache;
 mod error;
 mod hub;
@@ -8,6 +9,7 @@ mod progress;
 mod source;
 mod weights;
 
+pub(crate) use adapter::locate_adapter;
 pub(crate) use cache::{folder as cache_folder, hex, sha256, sha256_of};
 pub use error::Error;
 pub use progress::{OnProgress, Progress};

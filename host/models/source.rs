@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::Error;
+use super::import::peft;
 
 /// Where a model comes from.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -11,7 +12,7 @@ use super::Error;
 pub enum Source {
     /// A GGUF file, or any part of a split one.
     Gguf(PathBuf),
-    /// A folder with `config.json`, `tokenizer.json` and safetensors weights.
+    /// A folder with `config.json`, a tokenizer and weights, or one that PEFT saved.
     Checkpoint(PathBuf),
     /// A repository on the Hugging Face hub.
     Hub {
@@ -38,7 +39,9 @@ impl Source {
                 format!("{shown} is one file of a checkpoint; name its folder")
             }
             Ok(found) if !found.is_dir() => return Ok(Self::Gguf(path)),
-            Ok(_) if path.join("config.json").exists() => return Ok(Self::Checkpoint(path)),
+            Ok(_) if ["config.json", peft::SETTINGS].iter().any(|it| path.join(it).exists()) => {
+                return Ok(Self::Checkpoint(path));
+            }
             Ok(_) => format!("{shown} has no config.json, so it is no checkpoint; for a GGUF, name the file"),
             Err(_) if !text.ends_with(".gguf") && !text.starts_with('.') && Self::hub(text).is_some() => {
                 format!("there is no file or folder {shown}; for a model on the hub, write hf:{text}")

@@ -104,8 +104,7 @@ pub fn choice(spec: &ModelSpec, folder: Folder, at: &Cursor) -> ModelChoice {
     };
     let adapter = |(index, LoraSpec { source, scale })| {
         let at = at.key("lora").key(index);
-        let source =
-            gguf(&source, &at, "an adapter is a GGUF file", "convert it with llama.cpp's convert_lora_to_gguf.py")?;
+        let source = self::source(&source, folder, &at)?;
         match scale.unwrap_or(1.0) {
             scale @ -1000.0..=1000.0 => Ok(Lora { source, scale }),
             _ => Err(at.problem("an adapter's scale is from -1000 to 1000")),

@@ -129,7 +129,7 @@ impl ModelCache {
         let (sha256, mut options) = (models::sha256(&located.files)?, self.options(choice));
         let (mut key, mut adapters) = ((sha256.clone(), options.clone()), Vec::new());
         for Lora { source, scale } in &choice.lora {
-            let file = models::locate(source, choice.weights, progress)?;
+            let file = models::locate_adapter(source, &choice.source, progress)?;
             let sha256 = models::sha256(&file.files)?;
             key.0 += &format!(" {sha256} {scale}");
             options.lora.push(Lora { source: file.path().to_owned(), scale: *scale });

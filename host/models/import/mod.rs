@@ -1,4 +1,4 @@
-//! Converts a safetensors checkpoint to a GGUF in the cache.
+//! Converts a Transformers checkpoint to a GGUF in the cache.
 //!
 //! A checkpoint with an unknown setting or tensor is refused, because a model that is nearly right gives hidden states
 //! that look fine and are wrong.
@@ -7,20 +7,21 @@ mod config;
 mod error;
 mod families;
 mod files;
+mod formats;
 mod layout;
+pub(super) mod peft;
 mod pickle;
 mod storage;
 mod tensors;
 mod tokenizer;
 mod view;
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use self::config::{Config, read_json};
-use self::error::{ImportError, refuse};
+use self::error::ImportError;
 use self::families::Recognised;
 pub(super) use self::files::{CheckpointFiles, LocalFolder};
 use self::layout::{Layout, Metadata};
@@ -30,9 +31,6 @@ use crate::llama::gguf::{self, Value};
 
 /// Part of each cached file's name. Raise it when the same checkpoint would import differently.
 const REVISION: u32 = 1;
-
-const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// Returns a checkpoint's GGUF and any projector, and imports them first unless the cache has them.
 pub(super) fn cached_gguf(
@@ -71,6 +69,10 @@ fn unsupported(mut reason: String, source: &Source, weights: Weights) -> Error {
 }
 
 fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgress) -> Result<Located, ImportError> {
+    if files.find("config.json")?.is_none() && files.find(peft::SETTINGS)?.is_some() {
+        let advice = "give it as `model.lora`, with the model that it was trained on as `model.source`";
+        return Err(Error::Source(format!("this is a PEFT adapter and no model; {advice}")).into());
+    }
     let mut inputs = vec![files.require("config.json")?];
     let config = Config(read_json(&inputs[0])?);
     let Recognised { layout, text_config, projector: projector_layout } = families::recognise(&config)?;
@@ -80,32 +82,18 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
         projector = Some(projector_layout(&config, &Config(read_json(&inputs[1])?))?);
     }
     let tokenizer = tokenizer::TokenizerFiles::find(files)?;
-    if !files.is_local(WEIGHTS) && !files.is_local(WEIGHTS_INDEX) {
+    if !formats::are_local(files) {
         // Refuse before downloading gigabytes.
         tokenizer.metadata(&text_config)?;
     }
-    let shards = shard_paths(files)?;
+    let shards = formats::find(files, formats::MODEL)?;
     let fingerprint = cache::fingerprint(&[inputs, tokenizer.paths(), shards.clone()].concat())?;
 
     let store = |layout: Layout, weights: Weights, metadata: &dyn Fn() -> Result<Metadata, ImportError>| {
-        let name = format!("{}-{fingerprint}-{weights}-r{REVISION}.gguf", layout.architecture).to_lowercase();
-        let path = cache::folder("models")?.join(&name);
-        if path.exists() {
-            return Ok::<_, ImportError>(path);
-        }
-        // Of several processes that start together, one imports and the others wait.
-        let _lock = cache::lock(&name)?;
-        if !path.exists() {
-            tracing::debug!("importing {name}");
-            let temporary = cache::temporary_beside(&path)?;
+        cached(&format!("{}-{fingerprint}-{weights}", layout.architecture), |path| {
             let (metadata, shards) = (metadata()?, Shards::open(&shards, |name| layout.without_prefix(name))?);
-            write(&temporary, layout, metadata, &shards, weights, progress)?;
-            // Without locks another process may have finished first, and have the file in use.
-            if !path.exists() {
-                temporary.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
-            }
-        }
-        Ok(path)
+            write(path, layout, metadata, &shards, weights, progress)
+        })
     };
     let files = vec![store(layout, weights, &|| tokenizer.metadata(&text_config))?];
     // A projector is small, and loses accuracy when quantised.
@@ -114,22 +102,25 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
     Ok(Located { files, projector, commit: None })
 }
 
-/// Returns the safetensors files, and downloads them if need be.
-fn shard_paths(files: &mut dyn CheckpointFiles) -> Result<Vec<PathBuf>, ImportError> {
-    if (files.is_local(WEIGHTS) || !files.is_local(WEIGHTS_INDEX))
-        && let Some(single) = files.find(WEIGHTS)?
-    {
-        return Ok(vec![single]);
+/// Returns the path of the cached GGUF with this name, which `make` writes unless it is there.
+fn cached(name: &str, make: impl FnOnce(&Path) -> Result<(), ImportError>) -> Result<PathBuf, ImportError> {
+    let name = format!("{name}-r{REVISION}.gguf").to_lowercase();
+    let path = cache::folder("models")?.join(&name);
+    if path.exists() {
+        return Ok(path);
     }
-    let Some(index_path) = files.find(WEIGHTS_INDEX)? else {
-        return refuse(format!("its weights are not in safetensors ({})", files.missing(WEIGHTS)));
-    };
-    let index = read_json(&index_path)?;
-    let names: Option<BTreeSet<_>> = index["weight_map"]
-        .as_object()
-        .and_then(|map| map.values().map(|name| name.as_str().filter(|name| !name.contains('/'))).collect());
-    let names = names.ok_or_else(|| Error::damaged(&index_path, "`weight_map` must map tensors to file names"))?;
-    Ok(names.into_iter().map(|name| files.require(name)).collect::<Result<_, _>>()?)
+    // Of several processes that start together, one imports and the others wait.
+    let _lock = cache::lock(&name)?;
+    if !path.exists() {
+        tracing::debug!("importing {name}");
+        let temporary = cache::temporary_beside(&path)?;
+        make(&temporary)?;
+        // Without locks another process may have finished first, and have the file in use.
+        if !path.exists() {
+            temporary.persist(&path).map_err(|error| Error::file(&path)(error.error))?;
+        }
+    }
+    Ok(path)
 }
 
 fn write(

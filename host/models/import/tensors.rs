@@ -3,33 +3,21 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 
 use super::error::{ImportError, refuse};
+use super::formats::{self, Stored};
 use super::layout::{Layout, Origin, Piece, TensorSpec};
 use super::view::View;
 use crate::llama::gguf::Storage;
 use crate::models::Error;
 
-/// The largest header that the safetensors format allows.
-const MAX_HEADER: u64 = 100_000_000;
 /// The most values that are converted at once.
 const CHUNK: usize = 16 << 20;
 /// The most values that are read to get those, which lie apart if the tensor is transposed.
 const MAX_SPAN: usize = 8 * CHUNK;
-
-/// A tensor in one of the checkpoint's files.
-struct Stored {
-    /// An index in [`Shards::files`].
-    file: usize,
-    dtype: Dtype,
-    /// The byte of the file at which `view` counts from.
-    offset: u64,
-    view: View,
-}
 
 /// The weight files of a checkpoint.
 pub(super) struct Shards {
@@ -44,7 +32,7 @@ impl Shards {
         let mut shards = Self { files: Vec::new(), tensors: BTreeMap::new() };
         for path in paths {
             let file = File::open(path).map_err(Error::file(path))?;
-            for (name, stored) in list(path, &file, shards.files.len())? {
+            for (name, stored) in formats::list(path, &file, shards.files.len())? {
                 if shards.tensors.insert(rename(&name).into(), stored).is_some() {
                     return Err(Error::damaged(path, format!("the checkpoint holds `{name}` twice")).into());
                 }
@@ -52,6 +40,11 @@ impl Shards {
             shards.files.push((path.clone(), file));
         }
         Ok(shards)
+    }
+
+    /// A tensor's shape, if the checkpoint has it.
+    pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.tensors.get(name).map(|stored| stored.view.shape())
     }
 
     /// Refuses unless the files hold exactly the tensors of a layout.
@@ -140,33 +133,4 @@ impl Shards {
             _ => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
         })
     }
-}
-
-/// Lists the tensors of the checkpoint's file number `number`.
-fn list(path: &Path, file: &File, number: usize) -> Result<Vec<(String, Stored)>, Error> {
-    let (start, header) = read_header(path, file)?;
-    let stored = header.tensors().into_iter().map(|(name, it)| {
-        let offset = (start + it.data_offsets.0) as u64;
-        (name, Stored { file: number, dtype: it.dtype, offset, view: View::contiguous(&it.shape) })
-    });
-    Ok(stored.collect())
-}
-
-/// Returns the offset at which the data starts, and the list of tensors.
-fn read_header(path: &Path, file: &File) -> Result<(usize, Metadata), Error> {
-    let size = file.metadata().map_err(Error::file(path))?.len();
-    let mut length = [0; 8];
-    file.read_exact_at(&mut length, 0).map_err(|_| Error::damaged(path, "it is too short for a safetensors file"))?;
-    let length = u64::from_le_bytes(length);
-    if length > MAX_HEADER.min(size - 8) {
-        return Err(Error::damaged(path, "it has no safetensors header; is it a Git LFS pointer?"));
-    }
-    let mut header = vec![0; length as usize];
-    file.read_exact_at(&mut header, 8).map_err(Error::file(path))?;
-    let header: Metadata = serde_json::from_slice(&header).map_err(|error| Error::damaged(path, error))?;
-    let expected = (8 + length).saturating_add(header.data_len() as u64);
-    if expected != size {
-        return Err(Error::damaged(path, format!("it has {size} bytes, and its header promises {expected}")));
-    }
-    Ok((8 + length as usize, header))
 }

@@ -20,7 +20,7 @@ pub struct ModelSpec {
     pub device: Opt<Shape<String, List<String>, Never>>,
     /// Refuse a model of any other architecture.
     pub architecture: Opt<String>,
-    /// A LoRA adapter's GGUF, `{source, scale}`, or a list of them.
+    /// A LoRA adapter (a GGUF, or what PEFT saved), `{source, scale}`, or a list of them.
     pub lora: Opt<Shape<String, List<Adapter>, LoraSpec>>,
     /// The `mmproj` GGUF, for images and audio.
     pub projector: Opt<String>,
@@ -33,7 +33,7 @@ pub struct ModelSpec {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LoraSpec {
-    /// A GGUF file, or `hf:ORG/REPO/FILE.gguf`.
+    /// A GGUF file, a PEFT folder, or either on the hub.
     pub source: String,
     /// Default: 1, as trained.
     pub scale: Opt<f32>,
