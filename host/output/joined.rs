@@ -109,6 +109,7 @@ impl Joined {
         let mut starts = vec![0u64; self.manifest.captures.len()];
         for (folder, manifest) in &self.parts {
             let (mut next, before) = (manifest.shard.as_ref().map(|info| info.prompts.start), starts.clone());
+            let mut last = None;
             let miscounted = || Error::reading(folder)("its results and its manifest disagree; was it edited?");
             for stored in Reader::of_captures(folder, manifest.clone(), is_wanted)? {
                 let (mut outcome, frames) = stored?;
@@ -118,7 +119,8 @@ impl Joined {
                 }
                 let counted = starts.iter().zip(&before).map(|(start, before)| start - before);
                 let is_within = counted.zip(manifest.captures.values()).all(|(count, info)| count <= info.shape[0]);
-                if !is_within || next.is_some_and(|next| next != outcome.prompt) {
+                let is_in_order = last.replace(outcome.prompt) < Some(outcome.prompt);
+                if !is_within || !is_in_order || next.is_some_and(|next| next != outcome.prompt) {
                     return Err(miscounted().into());
                 }
                 next = next.and(outcome.prompt.checked_add(1));

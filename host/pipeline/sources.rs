@@ -147,8 +147,9 @@ impl Sources {
             return crate::models::parts(path).iter().for_each(|part| self.note(part));
         }
         self.note(&path.join("config.json"));
-        let is_read =
-            |file: &PathBuf| file.extension().is_some_and(|it| it == "json" || it == "safetensors" || it == "jinja");
+        let is_read = |file: &PathBuf| {
+            ["json", "safetensors", "bin", "jinja"].iter().any(|it| file.extension() == Some(it.as_ref()))
+        };
         let files = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
         files.filter(is_read).for_each(|file| self.note(&file));
     }

@@ -41,7 +41,8 @@ impl From<Failure> for PyErr {
 /// Reads the arguments that Python has written as JSON.
 pub fn parse<T: serde::de::DeserializeOwned>(json: &[u8]) -> Result<T, Failure> {
     // In two steps, so that a value of the wrong type is not said to be at some column of a text that nobody wrote.
-    serde_json::from_slice(json).and_then(serde_json::from_value).map_err(Failure::usage)
+    let value: serde_json::Value = serde_json::from_slice(json).map_err(Failure::usage)?;
+    serde_path_to_error::deserialize(value).map_err(Failure::usage)
 }
 
 /// Writes a result for Python to read.

@@ -10,6 +10,8 @@ use super::Failure;
 use super::collect::append_line;
 use super::failure::{parse, to_json};
 use super::job::lock;
+use super::process::Warnings;
+use crate::engine::Outcome;
 use crate::output::{Error, Joined, RunFolder};
 
 /// Returns the JSON of a run, or of its shards together, or of a sweep and its runs. Fails if a file is missing, or if
@@ -23,7 +25,15 @@ pub fn describe_folder(py: Python<'_>, folders: Vec<PathBuf>) -> Result<String, 
         }
         None => describe_run(&Joined::open_any(&folders)?),
     };
-    Ok(to_json(&py.detach(describe)?))
+    let warnings = Warnings::default();
+    let mut described = py.detach(|| warnings.gather(describe))?;
+    described["warnings"] = warnings.take().into();
+    Ok(to_json(&described))
+}
+
+/// Reads the results of folders that have been described, and so have given their warnings.
+fn each_result(folders: &[PathBuf], take: impl FnMut(Outcome)) -> Result<(), Error> {
+    Warnings::default().gather(|| Joined::open_any(folders)?.each_result(take))
 }
 
 fn describe_run(run: &Joined) -> Result<Json, Error> {
@@ -38,7 +48,7 @@ fn describe_run(run: &Joined) -> Result<Json, Error> {
 pub fn read_results(py: Python<'_>, folders: Vec<PathBuf>) -> Result<Vec<u8>, Failure> {
     let mut lines = Vec::new();
     py.detach(|| {
-        Joined::open_any(&folders)?.each_result(|outcome| append_line(&mut lines, &outcome))?;
+        each_result(&folders, |outcome| append_line(&mut lines, &outcome))?;
         Ok(lines)
     })
 }
@@ -48,7 +58,7 @@ pub fn read_results(py: Python<'_>, folders: Vec<PathBuf>) -> Result<Vec<u8>, Fa
 pub fn count_frames(py: Python<'_>, folders: Vec<PathBuf>, name: &str) -> Result<Vec<u64>, Failure> {
     let mut counts = Vec::new();
     py.detach(|| {
-        Joined::open_any(&folders)?.each_result(|it| counts.push(it.frames.get(name).map_or(0, |span| span.1)))?;
+        each_result(&folders, |it| counts.push(it.frames.get(name).map_or(0, |span| span.1)))?;
         Ok(counts)
     })
 }

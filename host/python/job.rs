@@ -9,7 +9,8 @@ use std::time::Duration;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use super::{Failure, process};
+use super::Failure;
+use super::process::{self, Warnings};
 use crate::models::{OnProgress, Progress};
 use crate::runner::{CancelToken, large_stack_thread};
 
@@ -32,7 +33,7 @@ fn payload(value: impl for<'py> IntoPyObject<'py> + Send + 'static) -> Payload {
 type Activity = (String, &'static str, u64, Option<u64>);
 
 /// Python's end of a job.
-#[pyclass(frozen, module = "tapline._native")]
+#[pyclass(frozen, weakref, module = "tapline._native")]
 pub struct Job {
     /// None once the job has been stopped.
     messages: Mutex<Option<Receiver<Message>>>,
@@ -41,6 +42,13 @@ pub struct Job {
     ended: Mutex<Receiver<Infallible>>,
     activity: Arc<Mutex<Option<Activity>>>,
     cancel: CancelToken,
+    warnings: Warnings,
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.cancel.abort();
+    }
 }
 
 /// The working thread's end of a job.
@@ -61,14 +69,23 @@ impl Job {
         let ((sender, messages), (is_working, ended)) = (mpsc::sync_channel(0), mpsc::channel());
         let link = Link { messages: sender, activity: Arc::default(), cancel: CancelToken::new() };
         let (activity, cancel) = (link.activity.clone(), link.cancel.clone());
+        let warnings = Warnings::default();
+        let gathered = warnings.clone();
         let thread = large_stack_thread("tapline job").spawn(move || {
-            let result = catch_unwind(AssertUnwindSafe(|| work(&link)));
+            let result = gathered.gather(|| catch_unwind(AssertUnwindSafe(|| work(&link))));
             let result = result.unwrap_or_else(|_| Err(Failure::run("tapline panicked; please report this")));
             drop(link.messages.send(Message { kind: "done", payload: result.map(payload), reply_to: None }));
             drop(is_working);
         });
         thread.map_err(|error| Failure::run(format!("cannot start a thread: {error}")))?;
-        Ok(Self { messages: Some(messages).into(), reply_to: Mutex::default(), ended: ended.into(), activity, cancel })
+        Ok(Self {
+            messages: Some(messages).into(),
+            reply_to: Mutex::default(),
+            ended: ended.into(),
+            activity,
+            cancel,
+            warnings,
+        })
     }
 }
 
@@ -91,6 +108,10 @@ impl Job {
     /// Answers the last message.
     fn reply(&self, answer: &[u8]) {
         lock(&self.reply_to).take().inspect(|sender| drop(sender.send(answer.to_vec())));
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.warnings.take_with_shared()
     }
 
     fn activity(&self) -> Option<Activity> {

@@ -32,11 +32,9 @@ mod _native {
     #[pymodule_export]
     use super::model::{Model, load};
     #[pymodule_export]
-    use super::process::take_warnings;
-    #[pymodule_export]
     use super::runs::{stream, write};
     #[pymodule_export]
-    use super::{Job, add_backend_folder, command};
+    use super::{Job, add_backend_folder, array_folder, command};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -51,4 +49,10 @@ fn command(py: Python<'_>, line: Vec<OsString>) -> u8 {
 #[pyfunction]
 fn add_backend_folder(folder: PathBuf) {
     crate::llama::add_backend_folder(folder);
+}
+
+/// The folder that keeps the arrays which run folders name.
+#[pyfunction]
+fn array_folder() -> Result<PathBuf, Failure> {
+    Ok(crate::models::cache_folder("arrays")?)
 }

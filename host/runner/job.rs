@@ -62,7 +62,8 @@ impl ActiveJob {
         while let Some(tasks) = self.job.add_chunk(&mut records)? {
             self.decode(tasks, scheduling, observe)?;
         }
-        Ok(())
+        // An input that breaks off aborts the job, and then looks as if it had ended.
+        if cancel.is_aborted() { Err(Error::Cancelled.into()) } else { Ok(()) }
     }
 
     /// Decodes tasks that the job has made, and returns when the sinks have all of their prompts.

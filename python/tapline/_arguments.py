@@ -1,25 +1,25 @@
 """A pipeline's keys, from Python's values. Arrays become files and functions become names, so that the command's own
 loader can check all of them."""
 
+import hashlib
 import io
 import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from . import _native
 from ._arrays import as_floats
 from ._values import MAX_DEPTH, is_list, simpler, to_json
 from .errors import SCRATCH_PREFIX, PipelineError
 
-# In a sweep, these keys hold lists of what they otherwise hold.
-_KEY = r"(?:sweep\.(?:{0})\.\d+|{0})"
-_FILE_KEY = re.compile(_KEY.format(r"steer\.[^.]+\.vector|plugins\.[^.]+\.files\.[^.]+"))
-_CALL_KEY = re.compile(_KEY.format(r"steer\.[^.]+\.call"))
+_FILE_KEY = re.compile(r"steer\..+\.vector|plugins\.[^.]+\.files\.[^.]+")
+_CALL_KEY = re.compile(r"steer\..+\.call")
 
 
 class SavedFile:
@@ -47,7 +47,9 @@ class SavedFile:
 class Arguments:
     """Converts the values of one call. Its files last until its `with` statement ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_arrays: bool = False) -> None:
+        """With `keeps_arrays`, an array's file stays in the cache, where the same array always has the same path."""
+        self._keeps_arrays = keeps_arrays
         self.functions: dict[str, Callable[..., Any]] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
@@ -77,6 +79,8 @@ class Arguments:
         if isinstance(value, float):
             return value if math.isfinite(value) else str(value).replace("inf", ".inf")
         prefix = f"{place}." if place else ""
+        if isinstance(value, Mapping) and place == "sweep":
+            return {str(key): self._swept(values, str(key)) for key, values in value.items()}
         if isinstance(value, Mapping):
             return {str(key): self.convert(item, f"{prefix}{key}", depth + 1) for key, item in value.items()}
         if is_list(value):
@@ -87,8 +91,16 @@ class Arguments:
         """Returns a path as it is, and writes anything else to a file that is named after `place`."""
         if isinstance(value, (str, os.PathLike)):
             return os.fsdecode(value)
-        path = self.scratch(re.sub(r"[^\w.-]", "_", place)[:120])
-        path.write_bytes(_file_content(value, place))
+        content, scratch = _file_content(value, place), self.scratch(re.sub(r"[^\w.-]", "_", place)[:120])
+        if not self._keeps_arrays:
+            scratch.write_bytes(content)
+            return str(scratch)
+        path = _native.array_folder() / hashlib.sha256(content).hexdigest()[:24]
+        if not path.exists():
+            # Shards that start together must not see a part of it.
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(content)
+            os.replace(file.name, path)
         return str(path)
 
     def scratch(self, name: str) -> Path:
@@ -96,6 +108,11 @@ class Arguments:
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True)
         path = Path(self._scratch.name, name)
         return self.scratch(f"{name}_") if path.exists() else path
+
+    def _swept(self, values: Any, key: str) -> Any:
+        if not isinstance(values, Iterable) or isinstance(values, (str, bytes, Mapping, Set)):
+            return self.convert(values, f"sweep.{key}", 1)
+        return [self.convert(value, key, 1) for value in values]
 
     def _function(self, function: Callable[..., Any]) -> str:
         name = str(getattr(function, "__name__", type(function).__name__))

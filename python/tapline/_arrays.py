@@ -1,9 +1,11 @@
 """Arrays on their way in and out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 
 from .errors import PipelineError
@@ -33,10 +35,10 @@ def widened(stored: NDArray[Any]) -> Floats:
     return (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored
 
 
-class LazyArray:
+class LazyArray(NDArrayOperatorsMixin):
     """A capture that no one memory map can show, because it is in several shards or in bf16.
 
-    Index it like a NumPy array to read those frames, or give it to `numpy.asarray` to read all of them.
+    Index it like a NumPy array to read those frames. Arithmetic, methods and `numpy.asarray` read all of them.
     """
 
     ndim = 3
@@ -46,6 +48,8 @@ class LazyArray:
         self._ends = np.cumsum([len(part) for part in parts])
         self.shape: tuple[int, ...] = (int(self._ends[-1]), *parts[0].shape[1:])
         self.dtype = widened(parts[0][:0]).dtype
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -57,6 +61,18 @@ class LazyArray:
         if copy is False:
             raise ValueError("the frames cannot be made one array without a copy")
         return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(out, LazyArray) for out in options.get("out", ())):
+            raise ValueError("a run's array is read-only")
+        return getattr(ufunc, method)(*(it[:] if isinstance(it, LazyArray) else it for it in inputs), **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'LazyArray' object has no attribute {name!r}")
+        whole = self[:]
+        whole.flags.writeable = False
+        return getattr(whole, name)
 
     def __getitem__(self, key: Any) -> Any:
         first, *rest = (key if isinstance(key, tuple) else (key,)) or (slice(None),)

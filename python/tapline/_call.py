@@ -19,7 +19,7 @@ class At:
     layer: int | None
     """None at a point that has no layers."""
     prompt: NDArray[np.int64]
-    """The prompt's number in the input. One call can have rows of many prompts."""
+    """The `prompt` of its result, in which each variant and each window counts. One call can have rows of many."""
     position: NDArray[np.int64]
     """The token's position in its prompt, counted on through the answer."""
     token_id: NDArray[np.int64]

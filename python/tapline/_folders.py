@@ -13,7 +13,7 @@ from ._progress import Bar
 from ._report import Reportable
 from ._run import FolderRun, Run
 from ._values import to_json
-from .errors import warn
+from .errors import PipelineError, warn
 
 if TYPE_CHECKING:
     import pandas
@@ -66,7 +66,12 @@ def open(path: StrPath | Sequence[StrPath]) -> Any:
     Arrays are memory-mapped and read-only, so opening reads none of their values.
     """
     paths = [Path(it).absolute() for it in ([path] if isinstance(path, (str, os.PathLike)) else path)]
+    for it in paths:
+        if not it.exists() and Path(f"{it}.partial").exists():
+            raise PipelineError(f"{it} is unfinished; carry it on with resume=True, or open {it}.partial")
     found = json.loads(_native.describe_folder(paths))
+    for warning in found["warnings"]:
+        warn(warning)
     for described in found.get("runs", [found]):
         for caveat in described["caveats"]:
             warn(caveat)
@@ -96,7 +101,9 @@ def run(
 def write(
     model: _native.Model | None, source: Any, overrides: Mapping[str, Any] | None, flags: dict[str, Any], progress: bool
 ) -> Any:
-    with Arguments() as arguments:
+    with Arguments(keeps_arrays=True) as arguments:
         described = {"pipeline": arguments.pipeline(source, overrides)} | arguments.convert(flags, "")
+        if flags["resume"] and arguments.functions:
+            warn("resume=True cannot tell whether a `call` has changed, and keeps the rows that the earlier one gave")
         job = Job(_native.write(model, to_json(described)), Bar(None) if progress else None, arguments.functions)
         return open(job.result())

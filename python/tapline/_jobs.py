@@ -19,7 +19,9 @@ _POLL = 0.05
 _PATIENCE = 0.7
 _PATIENCE_AT_EXIT = 30.0
 
-_unfinished: set[_native.Job] = set()
+# A job that is dropped ends by itself. One that has been told to end, and is slow to, is kept for the wait at exit.
+_unfinished: "weakref.WeakSet[_native.Job]" = weakref.WeakSet()
+_ending: list[_native.Job] = []
 _models: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 _backends.register()
@@ -48,6 +50,8 @@ class Job:
         patience = _PATIENCE if self._deadline is None else max(0.0, self._deadline - time.monotonic())
         if self._is_done or self._job.stop(patience):
             _unfinished.discard(self._job)
+        else:
+            _ending[:] = [*(job for job in _ending if not job.stop(0)), self._job]
         if self._bar:
             self._bar.close()
 
@@ -58,7 +62,7 @@ class Job:
                 kind, payload = self._job.receive(_POLL) or ("", None)
                 self._is_done = kind == "done"
             finally:
-                for warning in _native.take_warnings():
+                for warning in self._job.take_warnings():
                     warn(warning)
             if self._bar and self._bar.is_due() and (activity := self._job.activity()):
                 self._bar.show(*activity)

@@ -1,12 +1,12 @@
 """A loaded model."""
 
-import contextlib
 import difflib
+import itertools
 import json
 import operator
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from .errors import PipelineError, RunError, warn
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_T = TypeVar("_T", bound=Generator[Any, None, Any])
 _TOP_KEYS = list(schema.Pipeline.__annotations__)
 _PROMPT_KEYS = list(schema.Prompts.__annotations__)
 
@@ -109,18 +110,22 @@ class Model:
             if rows:
                 if pipeline["prompts"].get("items") is not None:
                     raise PipelineError("prompts.items: `items` cannot be used when the prompts are given")
-                pipeline["prompts"]["items"] = list(rows.rows)
+                pipeline["prompts"]["items"] = list(itertools.islice(rows.rows, _limit(pipeline, sweep)))
             flags = {"out": out, "resume": resume, "shard": None, "verify": verify}
-            return _folders.write(self._native, pipeline | {"sweep": sweep}, None, flags, progress)
-        with self._start(pipeline, rows, progress) as job:
+            written = _folders.write(self._native, pipeline | {"sweep": sweep}, None, flags, progress)
+            if rows and not _sweeps_prompts(sweep):
+                for run in [written] if isinstance(written, Run) else written:
+                    run._labels = rows.labels
+            return written
+        with Arguments() as arguments, self._start(arguments, arguments.pipeline(pipeline), rows, progress) as job:
             kind, payload = job.receive()
             if kind == "done":
-                return _finished(*payload)
+                return _finished(rows, *payload)
             # Only a job that has failed sends a batch, and its error is next.
             try:
                 return job.receive()
             except RunError as error:
-                error.partial = MemoryRun(payload)
+                error.partial = MemoryRun(payload, None, rows and rows.labels)
                 raise
 
     def stream(
@@ -133,7 +138,7 @@ class Model:
         """
         if operator.index(batch_size) < 1:
             raise PipelineError("`batch_size` must be at least 1")
-        return self._batches(*self._pipeline(prompts, keys), batch_size, progress)
+        return _begun(self._batches(*self._pipeline(prompts, keys), batch_size, progress))
 
     def stream_tokens(self, prompts: Any = None, **keys: "Unpack[schema.RunKeys]") -> _tokens.TokenStream:
         """Generates, and yields a `Step` for each token as it is chosen, with that token's frames.
@@ -144,7 +149,7 @@ class Model:
         pipeline, rows = self._pipeline(prompts, keys)
         if pipeline.get("generate") is None:
             pipeline["generate"] = {}
-        return _tokens.TokenStream(self._steps(pipeline, rows))
+        return _tokens.TokenStream(_begun(self._steps(pipeline, rows)))
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """The ids that a text has as a prompt. `add_special` adds what the model expects around it, such as BOS."""
@@ -196,43 +201,62 @@ class Model:
             meant = key if known else next(iter(difflib.get_close_matches(key, _TOP_KEYS + _PROMPT_KEYS, 1)), key)
             if key == "model":
                 raise PipelineError("model: its keys are given to `tapline.load`")
+            if meant not in _TOP_KEYS + _PROMPT_KEYS:
+                allowed = ", ".join(f"`{it}`" for it in schema.RunKeys.__annotations__)
+                raise PipelineError(f"unknown key `{key}`; beside this method's own arguments, there are {allowed}")
             if key == "session" and isinstance(value, Mapping | None):
                 pipeline[key] = pipeline[key] | dict(value or {})
             else:
                 (pipeline["prompts"] if meant in _PROMPT_KEYS else pipeline)[key] = value
-        return pipeline, None if prompts is None else Prompts(prompts, keys.get("template") is not None)
+        return pipeline, None if prompts is None else Prompts(prompts, pipeline["prompts"])
 
-    @contextlib.contextmanager
-    def _start(
-        self, pipeline: Any, rows: Prompts | None, progress: bool, size: int | None = None, steps: bool = False
-    ) -> Iterator[Job]:
+    def _start(self, arguments: Arguments, pipeline: Any, rows: Prompts | None, progress: bool, **how: Any) -> Job:
         # With these keys, the number of prompts is not that of the rows.
-        is_counted = all(pipeline["prompts"].get(key) is None for key in ("limit", "variants", "window"))
+        is_counted = all(pipeline["source"]["prompts"].get(key) is None for key in ("limit", "variants", "window"))
         bar = Bar(rows.count if rows and is_counted else None) if progress else None
-        with Arguments() as arguments:
-            described = {"pipeline": arguments.pipeline(pipeline), "batch_size": size, "steps": steps}
-            started = _native.stream(self._native, to_json(described | {"rows": rows and rows.take()}))
-            with Job(started, bar, arguments.functions, rows) as job:
-                yield job
+        described = {"pipeline": pipeline, "batch_size": None, "steps": False, "rows": rows and rows.take()} | how
+        return Job(_native.stream(self._native, to_json(described)), bar, arguments.functions, rows)
 
-    def _batches(self, pipeline: Any, rows: Prompts | None, size: int, progress: bool) -> Generator[Run, None, None]:
-        with self._start(pipeline, rows, progress, operator.index(size)) as job:
-            while (message := job.receive())[0] == "batch":
-                yield _finished(message[1])
-        last = _finished(*message[1])
+    def _batches(self, keys: Any, rows: Prompts | None, size: int, progress: bool) -> Generator[Any, None, None]:
+        with Arguments() as arguments:
+            pipeline = arguments.pipeline(keys)
+            yield None
+            with self._start(arguments, pipeline, rows, progress, batch_size=operator.index(size)) as job:
+                while (message := job.receive())[0] == "batch":
+                    yield _finished(rows, message[1])
+        last = _finished(rows, *message[1])
         if last.manifest["counts"]["prompts"]:
             yield last
 
-    def _steps(self, pipeline: Any, rows: Prompts | None) -> Generator[_tokens.Step, None, Run]:
-        with self._start(pipeline, rows, progress=False, steps=True) as job:
-            while (message := job.receive())[0] != "done":
-                if message[0] == "step":
-                    yield _tokens.step(message[1])
-        return _finished(*message[1])
+    def _steps(self, keys: Any, rows: Prompts | None) -> Generator[Any, None, Run]:
+        with Arguments() as arguments:
+            pipeline = arguments.pipeline(keys)
+            yield None
+            with self._start(arguments, pipeline, rows, progress=False, steps=True) as job:
+                while (message := job.receive())[0] != "done":
+                    if message[0] == "step":
+                        yield _tokens.step(message[1])
+        return _finished(rows, *message[1])
 
 
-def _finished(collected: Any, sink_dir: Any = None) -> Run:
-    run = MemoryRun(collected, sink_dir)
+def _begun(stream: _T) -> _T:
+    """Runs a stream to its first `yield`, so that it has copied its arguments before their owner can change them."""
+    next(stream)
+    return stream
+
+
+def _sweeps_prompts(sweep: Mapping[str, Any] | None) -> bool:
+    return isinstance(sweep, Mapping) and any(str(key).startswith("prompts") for key in sweep)
+
+
+def _limit(pipeline: Mapping[str, Any], sweep: Mapping[str, Any] | None) -> int | None:
+    """The most rows that a run can use. The loader refuses a limit that is no count."""
+    limit = pipeline["prompts"].get("limit")
+    return int(limit) if isinstance(limit, (int, np.integer)) and limit > 0 and not _sweeps_prompts(sweep) else None
+
+
+def _finished(rows: Prompts | None, collected: Any, sink_dir: Any = None) -> Run:
+    run = MemoryRun(collected, sink_dir, rows and rows.labels)
     if failed := run.manifest["counts"]["failed"]:
         warn(f"{failed} of the prompts failed, and have no frames; see `error` in `run.results`")
     return run

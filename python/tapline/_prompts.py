@@ -11,13 +11,20 @@ from .errors import PipelineError
 
 # So many rows go to a job at a time.
 _ROWS = 256
+# With one of these keys, a list of dicts is a list of rows, even if they look like messages.
+_KEYS_OF_ROWS = ("template", "variants", "messages", "id")
+_KEYS_OF_MESSAGES = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "thinking"}
 
 
 class Prompts:
     """Reads prompts only as they are needed."""
 
-    def __init__(self, prompts: Any, has_template: bool) -> None:
-        items = _items(prompts, has_template)
+    def __init__(self, prompts: Any, keys: Mapping[str, Any]) -> None:
+        """`keys` are those under the pipeline's `prompts`."""
+        items = _items(prompts, any(keys.get(key) is not None for key in _KEYS_OF_ROWS))
+        is_one_to_one = keys.get("variants") is None and keys.get("window") is None
+        # A pandas table's labels, by which its owner's assignments will be aligned.
+        self.labels = prompts.index if hasattr(prompts, "iloc") and is_one_to_one else None
         self.count = len(items) if isinstance(items, Sized) else None
         self.rows = (_row(item, number) for number, item in enumerate(_each(items)))
 
@@ -27,7 +34,7 @@ class Prompts:
         return {"rows": rows, "is_last": len(rows) < _ROWS}
 
 
-def _items(prompts: Any, has_template: bool) -> Iterable[Any]:
+def _items(prompts: Any, are_rows: bool) -> Iterable[Any]:
     """Puts a single prompt into a list, and refuses what could mean several things."""
     if isinstance(prompts, str):
         return [prompts]
@@ -40,10 +47,12 @@ def _items(prompts: Any, has_template: bool) -> Iterable[Any]:
         raise PipelineError("prompts: a set has no order, so its rows could not be told apart; pass a list")
     if isinstance(prompts, (bytes, bytearray)) or not (hasattr(prompts, "__iter__") or hasattr(prompts, "__getitem__")):
         raise PipelineError(f"prompts: expected a text, or any number of texts, rows or chats, not {_kind(prompts)}")
+    if hasattr(prompts, "with_format") and getattr(prompts, "format", {}).get("type") in ("pandas", "arrow", "polars"):
+        prompts = prompts.with_format(None, prompts.format["columns"])
     if getattr(prompts, "ndim", None) == 1 and not hasattr(prompts, "iloc"):
         prompts = prompts.tolist()
-    if isinstance(prompts, (list, tuple)) and prompts and not has_template:
-        is_chat = all(_is_message(item) and not {"text", "prompt"} & item.keys() for item in prompts)
+    if isinstance(prompts, (list, tuple)) and prompts and not are_rows:
+        is_chat = all(_is_message(item) for item in prompts)
         if is_chat or all(_is_id(item) for item in prompts):
             return [prompts]
     items: Iterable[Any] = prompts
@@ -62,6 +71,8 @@ def _each(items: Any) -> Iterator[Any]:
     elif hasattr(items, "to_batches"):
         for batch in items.to_batches(_ROWS):
             yield from batch.to_pylist()
+    elif hasattr(items, "to_pylist"):
+        yield from items.to_pylist()
     else:
         yield from items
 
@@ -88,7 +99,7 @@ def _row(item: Any, number: int) -> Any:
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and "role" in item
+    return isinstance(item, Mapping) and "role" in item and item.keys() <= _KEYS_OF_MESSAGES
 
 
 def _is_id(item: Any) -> bool:

@@ -32,10 +32,11 @@ class Reportable:
         and `labels` go with it, as in `tapline.probe`. `capture` shows only that one. `probe` shades tokens by its
         score.
         """
-        for key in options:
+        label, probe = options.get("label"), options.get("probe")
+        for key, value in options.items():
             if key not in ReportOptions.__annotations__:
                 raise TypeError(f"unexpected keyword argument {key!r}; there are {list(ReportOptions.__annotations__)}")
-            if key in ("positive", "group", "labels") and "label" not in options:
+            if key in ("positive", "group", "labels") and value is not None and label is None:
                 raise PipelineError(f"`{key}` cannot be used without `label`")
 
         with Arguments() as arguments:
@@ -43,8 +44,8 @@ class Reportable:
             request = {
                 "run": self._folder(arguments),
                 "capture": options.get("capture"),
-                "labelling": labelling(arguments, *labels) if "label" in options else None,
-                "probe": arguments.file(options["probe"], "the probe") if "probe" in options else None,
+                "labelling": None if label is None else labelling(arguments, *labels),
+                "probe": None if probe is None else arguments.file(probe, "the probe"),
                 "out": os.fspath(path),
             }
             analyse("report", request)
@@ -71,5 +72,7 @@ def labelling(arguments: Arguments, label: Any = "", positive: Any = None, group
     for key, column in (("label", label), ("group", group)):
         if not isinstance(column, str | None):
             raise PipelineError(f"`{key}` is the name of a column; give the prompts as rows that have it")
+    if not isinstance(file, str | os.PathLike | None):
+        raise PipelineError("`labels` is a file of labels; to label prompts in Python, give them as rows with a column")
     positive = None if positive is None else str(positive)
     return {"label": label, "positive": positive, "group": group, "file": arguments.convert(file, "labels")}

@@ -1,6 +1,7 @@
 """A run's arrays and results, in memory or in a folder."""
 
 import functools
+import itertools
 import json
 import operator
 import os
@@ -17,7 +18,7 @@ from ._arguments import Arguments
 from ._arrays import Floats, LazyArray, widened
 from ._batches import Batch, batches
 from ._jobs import analyse
-from ._values import to_json
+from ._values import plain, to_json
 from .errors import PipelineError, RunError, without_scratch
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Run(_report.Reportable):
     """The run's folder. None if the run is in memory."""
     sink_dir: Path | None = None
     """For a run in memory, the folder that its sink plugins wrote to, if it has any."""
+    _labels: "pandas.Index | None" = None
+    """The index of the table that the prompts came from."""
 
     def __getitem__(self, name: str) -> Floats:
         return cast(Floats, self._array(self._checked(name)))
@@ -63,6 +66,8 @@ class Run(_report.Reportable):
             raise PipelineError(f"cannot read the index of `{name}`: {error}") from None
         if len(index) != info["shape"][0]:
             raise PipelineError(f"the index of `{name}` has {len(index)} lines for {info['shape'][0]} frames")
+        if any(line["prompt"] > following["prompt"] for line, following in itertools.pairwise(index)):
+            raise PipelineError(f"the index of `{name}` is not in the order of its frames; was it edited?")
         return index
 
     def split(self, name: str) -> list[Floats]:
@@ -94,7 +99,8 @@ class Run(_report.Reportable):
         """A table with a row for each prompt or, given a capture's name, for each of its frames.
 
         The input's columns come first. An answer is in `generated_text`, and a frame's token in `token`. Any other of
-        tapline's columns whose name the input has taken ends in `_tapline`.
+        tapline's columns whose name the input has taken ends in `_tapline`. If each row of a pandas table was one
+        prompt, the table of prompts has its index.
         """
         import pandas
 
@@ -103,7 +109,8 @@ class Run(_report.Reportable):
         if name is None:
             names = {key: f"generated_{key}" for key in ("text", "token_ids", "tokens")}
             ours = pandas.DataFrame(self.results, numbers).rename(columns=names)
-            return _side_by_side(inputs, ours.drop(columns=["prompt", "columns", "id"]))
+            table = _side_by_side(inputs, ours.drop(columns=["prompt", "columns", "id"]))
+            return table if self._labels is None else table.set_axis(self._labels[numbers])
         index = self.index(name)
         ours = pandas.DataFrame(index).rename(columns={"text": "token", "prompt": "prompt_number"})
         return _side_by_side(inputs.loc[[line["prompt"] for line in index]].reset_index(drop=True), ours)
@@ -134,6 +141,9 @@ class Run(_report.Reportable):
             raise KeyError(f"the run saved no capture {name!r}; it has {self.keys()}")
         return name
 
+    def _has_edited_results(self) -> bool:
+        return "results" in self.__dict__ and self.results != _lines(self._results())
+
     def _row(self, name: str, layer: int) -> int:
         layers = [row["layer"] for row in self.manifest["captures"][name]["rows"]]
         wanted = layer + self.manifest["model"]["layers"] if layer < 0 else layer
@@ -160,8 +170,8 @@ class Run(_report.Reportable):
 
 
 class MemoryRun(Run):
-    def __init__(self, collected: Any, sink_dir: Path | None = None) -> None:
-        manifest, self._result_lines, captures = collected
+    def __init__(self, collected: Any, sink_dir: Path | None, labels: Any) -> None:
+        (manifest, self._result_lines, captures), self._labels = collected, labels
         self.manifest, self.sink_dir = json.loads(without_scratch(manifest)), sink_dir
         self._arrays = {name: widened(np.asarray(buffer)) for name, buffer, _ in captures}
         self._indexes = {name: index for name, _, index in captures}
@@ -177,6 +187,8 @@ class MemoryRun(Run):
 
     def _write(self, folder: Path) -> None:
         files: dict[str, Any] = {"results.jsonl": self._result_lines}
+        if self._has_edited_results():
+            files["results.jsonl"] = b"".join(to_json(plain(it, "results")) + b"\n" for it in self.results)
         for name, array in self._arrays.items():
             info = self.manifest["captures"][name]
             is_bf16 = info["dtype"] == "bf16"
@@ -199,6 +211,7 @@ class FolderRun(Run):
         self.manifest, self._folders = description["manifest"], [Path(it) for it in description["folders"]]
         self.path = self._folders[0] if len(self._folders) == 1 else Path(os.path.commonpath(self._folders))
         self._maps: dict[str, Any] = {}
+        self._stamps = _stamps(self._folders)
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process maps the files itself, where a pickled map would be a copy of all the values.
@@ -207,34 +220,50 @@ class FolderRun(Run):
     def save(self, path: str | os.PathLike[str]) -> Path:
         if len(self._folders) == 1:
             return super().save(path)
-        analyse("merge", {"shards": list(map(str, self._folders)), "out": os.fspath(path)})
+        analyse("merge", {"shards": list(map(str, self._unedited())), "out": os.fspath(path)})
         return Path(path)
 
     def _array(self, name: str) -> Any:
         if name not in self._maps:
-            parts = [_map(folder / self.manifest["captures"][name]["file"]) for folder in self._folders]
+            parts = [_map(folder / self.manifest["captures"][name]["file"]) for folder in self._opened()]
             self._maps[name] = parts[0] if len(parts) == 1 and parts[0].dtype != np.uint16 else LazyArray(parts)
         return self._maps[name]
 
     def _ends(self, name: str) -> NDArray[np.intp]:
         # The results of a corpus hold all of its tokens, which is too much to keep.
-        return np.cumsum(_native.count_frames(self._folders, name), dtype=np.intp)
+        return np.cumsum(_native.count_frames(self._opened(), name), dtype=np.intp)
 
     def _results(self) -> bytes:
-        return _native.read_results(self._folders)
+        return _native.read_results(self._opened())
 
     def _index(self, name: str) -> bytes:
-        return b"\n".join((folder / self.manifest["captures"][name]["index"]).read_bytes() for folder in self._folders)
+        return b"\n".join((folder / self.manifest["captures"][name]["index"]).read_bytes() for folder in self._opened())
 
     def _write(self, folder: Path) -> None:
         if folder.resolve().is_relative_to(self._folders[0].resolve()):
             raise PipelineError(f"a run cannot be saved inside its own folder, {self.path}")
-        shutil.copytree(self._folders[0], folder, ignore=shutil.ignore_patterns(".resume"), dirs_exist_ok=True)
+        shutil.copytree(self._unedited()[0], folder, ignore=shutil.ignore_patterns(".resume"), dirs_exist_ok=True)
 
     def _folder(self, arguments: Arguments) -> str:
         if len(self._folders) > 1:
             raise PipelineError(f"{self.path} holds shards; join them with `save`, and open the new folder")
-        return str(self.path)
+        return str(self._unedited()[0])
+
+    def _opened(self) -> list[Path]:
+        """Its folders, which are read only when needed and so must still be those that were opened."""
+        if _stamps(self._folders) != self._stamps:
+            raise PipelineError(f"{self.path} has been removed or replaced since it was opened; open it again")
+        return self._folders
+
+    def _unedited(self) -> list[Path]:
+        if self._has_edited_results():
+            raise PipelineError(f"`results` was edited, which does not change {self.path}; put new labels in a file")
+        return self._opened()
+
+
+def _stamps(folders: list[Path]) -> list[int | None]:
+    manifests = [folder / "manifest.json" for folder in folders]
+    return [manifest.stat().st_mtime_ns if manifest.exists() else None for manifest in manifests]
 
 
 def _side_by_side(inputs: "pandas.DataFrame", ours: "pandas.DataFrame") -> "pandas.DataFrame":

@@ -16,7 +16,7 @@ class Step:
     """One step of one prompt's answer. The `text` of a prompt's steps adds up to its answer."""
 
     prompt: int
-    """The prompt's number in the input. The steps of several prompts are interleaved."""
+    """The `prompt` of its result. The steps of several prompts are interleaved."""
     token_id: int | None
     """None in a last step that only says that the answer has ended."""
     text: str

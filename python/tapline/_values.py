@@ -1,5 +1,6 @@
 """Python's values as JSON."""
 
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -49,6 +50,11 @@ def simpler(value: Any, place: str) -> Any:
         return value.isoformat()
     if isinstance(value, (datetime.timedelta, decimal.Decimal, uuid.UUID)):
         return str(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # Arrow's scalars.
+    if hasattr(value, "as_py"):
+        return value.as_py()
     # Arrays, tensors and their scalars.
     if hasattr(value, "tolist"):
         return value.tolist()

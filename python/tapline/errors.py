@@ -26,7 +26,7 @@ _PYTHON_TERMS = [
         r"(?<![\w-])`?--(capture|folds|group|l2|labels?|layer|out|positive|probe|set|shard|test|verify)(?![\w-])`?",
         r"`\1`",
     ),
-    (r"join them with `tapline merge`", "join them with `tapline.open(SHARDS).save(FOLDER)`"),
+    (r"`tapline merge`", "`tapline.open(SHARDS).save(FOLDER)`"),
 ]
 
 
