@@ -6,11 +6,19 @@
 //!
 //! The CPU's kernel is exact on an `f32` cache, but llama.cpp casts such a cache to `f16` first. We take the
 //! casts out of the graph before it is computed, and let `shim/cpu/attention.cpp` take over where it is faster.
+//! An encoder has no cache, and its casts become `f32` copies instead.
+//!
+//! GELU gets the form that the model was trained with, and on the CPU is computed in place of ggml's `f16` table.
+//! That holds for `stock` kernels too, or they could not verify a run. Only `fast` with `stock` changes nothing.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Model, shim, sys};
+use super::gelu::Gelu;
+use super::{Error, Model, Node, shim, sys};
 
 /// How much rounding a session may trade for speed and memory.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -46,7 +54,7 @@ pub enum Kernels {
     /// tapline's own, wherever they are faster or more exact.
     #[default]
     Tapline,
-    /// Only llama.cpp's.
+    /// Only llama.cpp's, except that the exact precision still computes GELU without its table.
     Stock,
 }
 
@@ -122,23 +130,95 @@ impl Arithmetic {
     }
 }
 
-/// Sets how a node will be computed. Call it each time that ggml asks about the node.
-///
-/// # Safety
-/// `node` belongs to an allocated graph whose inputs are set, and it is not being computed just now.
-pub(super) unsafe fn prepare_node(node: *mut sys::ggml_tensor, precision: Precision, kernels: Kernels) {
-    // SAFETY: the caller's contract. The precision is a parameter, and is set only for operations that have it.
-    unsafe {
-        if precision == Precision::Exact {
-            // The CPU always sums in `f32`. CUDA and Vulkan would otherwise sum in `f16`.
-            sys::ggml_prec_set_acc(node, sys::GGML_PREC_F32);
+/// Sets how the nodes of one context's graphs are computed.
+pub(super) struct NodeSetup {
+    arithmetic: Arithmetic,
+    gelu: Gelu,
+    /// The most tokens in a pass, or 0 if an encoder's keys and values are to be rounded to `f16`.
+    exact_tokens: usize,
+    /// The memory for an encoder's keys and values, by their name and width. All layers use it in turn.
+    copies: RefCell<HashMap<(&'static str, usize), Vec<CacheLine>>>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct CacheLine([f32; 16]);
+
+impl NodeSetup {
+    /// For passes of at most `tokens` tokens.
+    pub fn new(model: &Model, arithmetic: Arithmetic, tokens: usize) -> Result<Self, Error> {
+        let exact_tokens = if arithmetic.attention(model) == Attention::F32Flash { tokens } else { 0 };
+        Ok(Self { arithmetic, gelu: Gelu::of(model)?, exact_tokens, copies: RefCell::default() })
+    }
+
+    /// A projector's GGUF names its GELU itself, and its attention stays as libmtmd builds it.
+    #[cfg(feature = "media")]
+    pub fn for_projector() -> Self {
+        let arithmetic =
+            Arithmetic { precision: Precision::Exact, cache_type: CacheType::F16, kernels: Kernels::Tapline };
+        Self { arithmetic, gelu: Gelu::Tanh, exact_tokens: 0, copies: RefCell::default() }
+    }
+
+    /// Call it each time that ggml asks about a node.
+    ///
+    /// # Safety
+    /// `node` belongs to an allocated graph whose inputs are set, and it is not being computed just now.
+    /// Unless `self` is for a projector, the graph is not computed once `self` is gone.
+    pub unsafe fn prepare(&self, node: *mut sys::ggml_tensor) {
+        let Arithmetic { precision, kernels, .. } = self.arithmetic;
+        // SAFETY: the caller's contract. The precision is a parameter, and is set only for operations that have it.
+        unsafe {
+            if precision == Precision::Exact {
+                // The CPU always sums in `f32`. CUDA and Vulkan would otherwise sum in `f16`.
+                sys::ggml_prec_set_acc(node, sys::GGML_PREC_F32);
+            }
+            if kernels == Kernels::Tapline {
+                self.gelu.apply(&mut *node);
+                self.widen_cast(node);
+                bypass_casts(node);
+                shim::tl_choose_kernel(node);
+                if (*node).op != shim::tl_node_op(node) && (*node).flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0 {
+                    let kind = match shim::tl_node_op(node) {
+                        sys::GGML_OP_MUL_MAT => "product",
+                        sys::GGML_OP_FLASH_ATTN_EXT => "attention",
+                        _ => "GELU",
+                    };
+                    tracing::trace!("tapline's {kind} kernel computes `{}`", Node(&*node).name());
+                }
+            } else if precision == Precision::Exact {
+                self.gelu.apply(&mut *node);
+                shim::tl_avoid_gelu_table(node);
+            }
         }
-        if kernels == Kernels::Tapline {
-            bypass_casts(node);
-            shim::tl_choose_kernel(node);
-            if (*node).op != shim::tl_node_op(node) && (*node).flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0 {
-                let kind = if shim::tl_node_op(node) == sys::GGML_OP_MUL_MAT { "product" } else { "attention" };
-                tracing::trace!("tapline's {kind} kernel computes `{}`", super::Node(&*node).name());
+    }
+
+    /// If `node` casts an encoder's keys or values to `f16`, makes it copy them as `f32` into memory of ours. Unlike a
+    /// cache they cannot be read in place, since ggml reuses their memory as soon as the cast has run.
+    ///
+    /// # Safety
+    /// As for [`prepare`](Self::prepare).
+    unsafe fn widen_cast(&self, node: *mut sys::ggml_tensor) {
+        // SAFETY: the caller's contract.
+        let cast = Node(unsafe { &*node });
+        let Some(source) = cast.source(0).filter(|_| cast.0.op == sys::GGML_OP_CPY && cast.0.src[1] == node) else {
+            return;
+        };
+        let [size, tokens, heads, streams] = cast.shape();
+        let is_for_attention = source.0.op == sys::GGML_OP_PERMUTE && cast.0.type_ == sys::GGML_TYPE_F16;
+        let is_computed = cast.0.flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0;
+        if is_for_attention
+            && is_computed
+            && tokens <= self.exact_tokens
+            && let Some(name) = ["Kcur", "Vcur"].into_iter().find(|name| source.name().starts_with(name))
+        {
+            let (width, mut copies) = (size * heads * streams, self.copies.borrow_mut());
+            let lines = || vec![CacheLine([0.0; 16]); (width * self.exact_tokens).div_ceil(16)];
+            let data = copies.entry((name, width)).or_insert_with(lines).as_mut_ptr();
+            // SAFETY: the memory holds the whole tensor, and neither moves nor goes while `self` lives. Only the layer's
+            // attention reads the cast, before the next layer's overwrites it.
+            unsafe {
+                ((*node).type_, (*node).data) = (sys::GGML_TYPE_F32, data.cast());
+                (*node).nb = (*node).nb.map(|stride| 2 * stride);
             }
         }
     }
@@ -160,7 +240,7 @@ unsafe fn bypass_casts(node: *mut sys::ggml_tensor) {
         let cached_source = |cast: *mut sys::ggml_tensor| {
             let source = cast.as_ref().filter(|cast| cast.op == sys::GGML_OP_CPY)?.src[0];
             let cache = source.as_ref()?.view_src.as_ref()?;
-            let is_cache = super::Node(cache).name().starts_with("cache_") && cache.type_ == sys::GGML_TYPE_F32;
+            let is_cache = Node(cache).name().starts_with("cache_") && cache.type_ == sys::GGML_TYPE_F32;
             (is_cache && !cache.buffer.is_null() && sys::ggml_backend_buffer_is_host(cache.buffer)).then_some(source)
         };
         let [_, keys, values, ..] = (*node).src;

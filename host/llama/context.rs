@@ -7,11 +7,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::arithmetic::prepare_node;
+use super::arithmetic::NodeSetup;
 use super::batch::Batch;
 use super::tap::{ActiveTap, TapCell, trampoline};
 use super::transfer::Transfers;
-use super::{Arithmetic, Error, Keep, Kernels, Memory, Model, Precision, Row, backend, shim, sys};
+use super::{Arithmetic, Error, Keep, Memory, Model, Row, backend, shim, sys};
 
 /// Sizes that llama.cpp accepts; see `SessionOptions::resolve`.
 #[derive(Debug, Clone, Copy)]
@@ -30,11 +30,17 @@ pub(super) struct Sizes {
     pub rollback: usize,
 }
 
+/// The user data of the evaluation callback.
+struct Callback {
+    setup: NodeSetup,
+    tap_cell: TapCell,
+}
+
 pub(super) struct Context {
     raw: NonNull<sys::llama_context>,
     pool: Rc<ThreadPool>,
     /// An `Rc` only because C holds its address, which a `Box`'s aliasing rules do not allow.
-    tap_cell: Rc<TapCell>,
+    callback: Rc<Callback>,
     transfers: Rc<Transfers>,
     /// The flag that C reads in order to abort a pass.
     abort: Option<Arc<AtomicBool>>,
@@ -75,7 +81,8 @@ impl Context {
         adjust: impl FnOnce(&mut sys::llama_context_params),
     ) -> Result<Self, Error> {
         backend::enter();
-        let tap_cell = Rc::new(TapCell::empty());
+        let setup = NodeSetup::new(model, sizes.arithmetic, sizes.ubatch)?;
+        let callback = Rc::new(Callback { setup, tap_cell: TapCell::empty() });
         // SAFETY: takes no arguments.
         let mut params = unsafe { sys::llama_context_default_params() };
         params.n_ctx = sizes.cache as u32;
@@ -90,17 +97,12 @@ impl Context {
         params.kv_unified = true;
         params.swa_full = !sizes.slides;
         params.pooling_type = sys::LLAMA_POOLING_TYPE_NONE;
-        params.cb_eval = Some(match (sizes.arithmetic.precision, sizes.arithmetic.kernels) {
-            (Precision::Exact, Kernels::Tapline) => on_node::<true, true>,
-            (Precision::Exact, Kernels::Stock) => on_node::<true, false>,
-            (Precision::Fast, Kernels::Tapline) => on_node::<false, true>,
-            (Precision::Fast, Kernels::Stock) => on_node::<false, false>,
-        });
-        params.cb_eval_user_data = tap_cell.user_data();
+        params.cb_eval = Some(on_node);
+        params.cb_eval_user_data = Rc::as_ptr(&callback).cast_mut().cast();
         sizes.arithmetic.configure(target.map_or(model, |target| &target.model), &mut params);
         adjust(&mut params);
 
-        // SAFETY: the model and the tap cell are stored beside the context, and dropped after it.
+        // SAFETY: the model and the callback's data are stored beside the context, and dropped after it.
         let raw = backend::quietly(|| unsafe { shim::tl_context_new(model.as_raw(), params) });
         let raw = NonNull::new(raw).ok_or_else(|| Error::Session(backend::take_error()))?;
         // SAFETY: the thread count is within ggml's limit, and the pool is freed after the context.
@@ -114,7 +116,7 @@ impl Context {
             sys::llama_attach_threadpool(raw.as_ptr(), pool.0, pool.0);
             pool
         };
-        let context = Self { raw, pool, tap_cell, transfers: Rc::default(), abort: None, model: model.clone() };
+        let context = Self { raw, pool, callback, transfers: Rc::default(), abort: None, model: model.clone() };
         // SAFETY: the context is this model's.
         unsafe { model.adapters().apply(context.as_raw()) }.map(|()| context)
     }
@@ -201,7 +203,7 @@ impl Context {
         let status = match &mut tap {
             Some(active) => {
                 active.context = Some((self.raw, self.transfers.clone()));
-                self.tap_cell.lend(active, decode)
+                self.callback.tap_cell.lend(active, decode)
             }
             None => decode(),
         };
@@ -259,29 +261,25 @@ impl Context {
 }
 
 /// # Safety
-/// As for [`trampoline`], in a context of ours.
-unsafe extern "C" fn on_node<const IS_EXACT: bool, const HAS_OUR_KERNELS: bool>(
-    node: *mut sys::ggml_tensor,
-    ask: bool,
-    tap_cell: *mut c_void,
-) -> bool {
-    let precision = if IS_EXACT { Precision::Exact } else { Precision::Fast };
+/// As for [`trampoline`], in a context of ours, whose [`Callback`] it is given.
+unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, callback: *mut c_void) -> bool {
     // SAFETY: the caller's contract. While ggml asks about a node, it has yet to compute it, and the inputs are set.
     unsafe {
+        let Callback { setup, tap_cell } = &*callback.cast();
         if ask {
-            prepare_node(node, precision, if HAS_OUR_KERNELS { Kernels::Tapline } else { Kernels::Stock });
+            setup.prepare(node);
         }
-        trampoline(node, ask, tap_cell)
+        trampoline(node, ask, tap_cell.user_data())
     }
 }
 
 /// # Safety
 /// As for [`on_node`].
-unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, tap_cell: *mut c_void) -> bool {
+unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, callback: *mut c_void) -> bool {
     // SAFETY: the caller's contract. Every backend passes over a node that lacks the flag.
     unsafe {
         (*node).flags &= !(sys::GGML_TENSOR_FLAG_COMPUTE as i32);
-        on_node::<true, true>(node, ask, tap_cell)
+        on_node(node, ask, callback)
     }
 }
 

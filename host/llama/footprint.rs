@@ -96,6 +96,11 @@ impl Footprint {
         self.window_cell > 0
     }
 
+    /// Whether the model keeps anything of earlier passes.
+    pub fn has_cache(&self) -> bool {
+        self.cell + self.state > 0
+    }
+
     fn cache(&self, model: &Model, sizes: Sizes) -> u64 {
         let window = model.window().filter(|_| sizes.slides).map(|it| it * sizes.sequences + sizes.ubatch);
         let window_cells = window.map_or(sizes.cache, |cells| cells.next_multiple_of(256).min(sizes.cache));
@@ -109,12 +114,15 @@ impl Footprint {
         let (cells, tokens, gpus) = (sizes.cache as u64, sizes.ubatch as u64, model.devices().count() as u64);
         // Each device has a mask of every token and cell, and a second one for sliding windows.
         let masks = (1 + gpus) * (1 + u64::from(model.window().is_some()));
-        let attention = cells * (tokens * (masks + self.long.heads * gpus.max(1)) * FLOAT + self.long.converted);
+        // Without a cache, a layer's keys and values are also copied as `f32`.
+        let converted = self.long.converted * if self.has_cache() { 1 } else { 3 };
+        let attention = cells * (tokens * (masks + self.long.heads * gpus.max(1)) * FLOAT + converted);
         // Logits are in the graph, in llama.cpp's output, and in the session's own copy.
-        // An encoder's graph has none.
+        // A bidirectional model gives none, and without a cache llama.cpp only has room for a row of each sequence.
         let copies = if model.graph().is_ok_and(|graph| graph.memory() == Memory::Bidirectional) { 1 } else { 2 };
-        let rows = sizes.kept.max(sizes.sequences) * copies
-            + sizes.sequences * (1 + sizes.rollback) * usize::from(computes_logits);
+        let kept = if self.has_cache() { sizes.kept } else { 0 };
+        let rows =
+            kept.max(sizes.sequences) * copies + sizes.sequences * (1 + sizes.rollback) * usize::from(computes_logits);
         // For a large batch, weights that are on the host are copied to a GPU, one while another is in use.
         let borrowed = if gpus > 0 { 2 * self.long.host_matrix } else { 0 };
         let staging = if model.devices().any(|device| device.is_cuda()) { STAGING_BYTES as u64 } else { 0 };

@@ -13,6 +13,7 @@ mod device;
 mod draft;
 mod error;
 mod footprint;
+mod gelu;
 #[doc(hidden)] // The tests write their models with it.
 pub mod gguf;
 mod graph;
@@ -50,6 +51,7 @@ pub use media::{Encoded, MEDIA_TOKEN, MediaRow, Part, ProjectorOptions, Signal};
 pub use model::{GpuLayers, Model, ModelOptions};
 #[cfg(feature = "python")]
 pub(crate) use modules::add_backend_folder;
+pub(crate) use options::MAX_UBATCH;
 pub use options::SessionOptions;
 pub use projector::{Projector, Split};
 pub use sampler::{Chain, Grammar, Stage};

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use super::adapter::{Adapters, Lora};
 use super::arithmetic::Attention;
 use super::device::Device;
+use super::gelu::Gelu;
 use super::placement::{Placement, WeightSizes};
 use super::vocab::Vocab;
 use super::{Arithmetic, Draft, Drafter, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
@@ -129,6 +130,7 @@ impl Model {
             graphs: Default::default(),
             checked_drafts: Mutex::default(),
         }));
+        Gelu::of(&model)?;
         if let Some(expected) = &options.architecture {
             model.require_architecture(expected)?;
         }

@@ -9,7 +9,8 @@ use super::{Arithmetic, CacheType, Draft, Error, Kernels, Memory, Model, Precisi
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 pub const MAX_SEQUENCES: usize = 256;
 const MAX_TOKENS: usize = 1 << 24;
-const MAX_UBATCH: usize = 1 << 16;
+/// The largest `ubatch`.
+pub(crate) const MAX_UBATCH: usize = 1 << 16;
 /// The default limit on the memory for one pass's logits.
 const LOGITS_BYTES: usize = 64 << 20;
 
@@ -32,8 +33,8 @@ pub struct SessionOptions {
     /// Give layers with a sliding window a cache of only that window for each sequence. A sequence that has
     /// outgrown the window can then never be forked or cut.
     pub sliding_cache: bool,
-    /// The most tokens in one pass through the graph. Default: 512. A bidirectional model always
-    /// takes a whole sequence.
+    /// The most tokens in one pass through the graph. Default: 512. A bidirectional model takes
+    /// sequences whole, so for it this is at least `context`.
     pub ubatch: Option<usize>,
     /// The number of sequences, at most 256. Default: 1.
     pub sequences: Option<usize>,
@@ -89,7 +90,7 @@ impl SessionOptions {
         }
         let needed = (sequences * (1 + rollback)).max(self.kept.unwrap_or(0));
         let (ubatch, kept) = match model.graph()?.memory() {
-            Memory::Bidirectional => (context, context),
+            Memory::Bidirectional => (ubatch.max(context), ubatch.max(context)),
             _ => (ubatch, self.logits.unwrap_or(model.default_logit_rows()).max(needed).min(ubatch)),
         };
         let (arithmetic, slides) = (self.arithmetic(model), self.sliding_cache && model.graph()?.footprint().slides());

@@ -4,11 +4,8 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::llama::arithmetic::prepare_node;
-use crate::llama::{
-    Encoded, Gpu, Kernels, Model, Part, Precision, ProjectorOptions, Signal, backend, default_threads, device, shim,
-    sys,
-};
+use crate::llama::arithmetic::NodeSetup;
+use crate::llama::{Encoded, Gpu, Model, Part, ProjectorOptions, Signal, backend, default_threads, device, shim, sys};
 
 pub struct RawProjector {
     context: NonNull<sys::mtmd_context>,
@@ -157,7 +154,7 @@ impl Drop for Chunks {
 unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, _: *mut std::ffi::c_void) -> bool {
     if ask {
         // SAFETY: while ggml asks about a node, it computes nothing.
-        unsafe { prepare_node(node, Precision::Exact, Kernels::Tapline) };
+        unsafe { NodeSetup::for_projector().prepare(node) };
     }
     !ask
 }

@@ -32,6 +32,16 @@ bool is_ours(const ggml_tensor * node) {
     return node->op == GGML_OP_CUSTOM && taken(node).custom.userdata == &mark;
 }
 
+// Leaves the node as it is if there is no kernel.
+void take(ggml_tensor * node, ggml_custom_op_t compute) {
+    if (compute != nullptr) {
+        Taken now = {{compute, GGML_N_TASKS_MAX, &mark}, 0, node->op, {}};
+        std::memcpy(now.params, node->op_params, sizeof(now.params));
+        std::memcpy(node->op_params, &now, sizeof(now));
+        node->op = GGML_OP_CUSTOM;
+    }
+}
+
 } // namespace
 
 bool kernel::is_on_host(const ggml_tensor * tensor) {
@@ -58,13 +68,11 @@ void tl_choose_kernel(ggml_tensor * node) {
         std::memset(node->op_params, 0, sizeof(node->op_params));
         std::memcpy(node->op_params, was.params, sizeof(was.params));
     }
-    const ggml_custom_op_t compute = node->op == GGML_OP_FLASH_ATTN_EXT ? tl_attention_kernel(node)
-                                     : node->op == GGML_OP_MUL_MAT      ? tl_product_kernel(node)
-                                                                        : nullptr;
-    if (compute != nullptr) {
-        Taken now = {{compute, GGML_N_TASKS_MAX, &mark}, 0, node->op, {}};
-        std::memcpy(now.params, node->op_params, sizeof(now.params));
-        std::memcpy(node->op_params, &now, sizeof(now));
-        node->op = GGML_OP_CUSTOM;
-    }
+    take(node, node->op == GGML_OP_FLASH_ATTN_EXT ? tl_attention_kernel(node)
+               : node->op == GGML_OP_MUL_MAT      ? tl_product_kernel(node)
+                                                  : tl_gelu_kernel(node, false));
+}
+
+void tl_avoid_gelu_table(ggml_tensor * node) {
+    take(node, tl_gelu_kernel(node, true));
 }

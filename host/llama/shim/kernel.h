@@ -4,9 +4,11 @@
 #include "ggml.h"
 
 // Each gives its kernel, or null if it cannot compute the node or ggml is as good at it. The node is still ggml's.
-// Each variant of the CPU backend has its own two.
+// Each variant of the CPU backend has its own.
 extern "C" ggml_custom_op_t tl_attention_kernel(const ggml_tensor * node);
 extern "C" ggml_custom_op_t tl_product_kernel(const ggml_tensor * node);
+// With `is_plain`, it only replaces ggml's table, and by the C library's tanh.
+extern "C" ggml_custom_op_t tl_gelu_kernel(const ggml_tensor * node, bool is_plain);
 
 namespace kernel {
 

@@ -140,6 +140,8 @@ struct tl_draft_request {
 
 // Gives a node to a kernel of ours if there is a better one than ggml's. Call it before each time that it is computed.
 void tl_choose_kernel(struct ggml_tensor * node);
+// If ggml would look a node's GELU up in its f16 table, has it computed by the plain formula instead.
+void tl_avoid_gelu_table(struct ggml_tensor * node);
 // A node's operation, whoever computes it.
 enum ggml_op tl_node_op(const struct ggml_tensor * node);
 

@@ -4,7 +4,8 @@
 # dispatch.cpp defines those functions once more, as jumps into the best variant that the CPU can run. So the
 # copy of the backend that llama-cpp-sys-2 builds, for one instruction set, is never linked.
 
-set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/attention.cpp ${CMAKE_CURRENT_SOURCE_DIR}/product.cpp)
+set(kernels attention.cpp gelu.cpp product.cpp)
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;-Wall;-Wextra;-Wno-psabi")
 include_directories(.. ${CMAKE_CURRENT_BINARY_DIR})
 set(avx2 -msse4.2 -mavx -mavx2 -mfma -mf16c -mbmi2)
@@ -41,7 +42,7 @@ file(READ ${GGML_SOURCE}/include/ggml-cpu.h header)
 string(REGEX MATCHALL "GGML_BACKEND_API[^(;]*\\(" functions "${header}")
 list(TRANSFORM functions REPLACE "^.*[ *](ggml_[a-z0-9_]+) *\\($" "\\1")
 list(REMOVE_ITEM functions ggml_threadpool_get_n_threads) # Declared, but defined nowhere.
-list(APPEND functions tl_attention_kernel tl_product_kernel)
+list(APPEND functions tl_attention_kernel tl_gelu_kernel tl_product_kernel)
 list(TRANSFORM functions REPLACE "(.+)" "TL_FUNCTION(\\1)")
 list(JOIN functions "\n" functions)
 file(GENERATE OUTPUT functions.inc CONTENT "${functions}\n")
