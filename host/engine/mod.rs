@@ -4,6 +4,7 @@
 //! returns [`Event`]s, from which each job gives [`Frame`]s to its [`Sink`]s in input order.
 //! [`Capture`] is the small alternative, for programs that drive a session themselves.
 
+mod blocks;
 mod capture;
 mod collector;
 mod decode;

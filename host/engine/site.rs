@@ -1,14 +1,11 @@
 //! Where in a model's graph a point or a tensor name is.
-//!
-//! Points are found from the graph's structure and not from a table of names, because one name
-//! means different things on different architectures: `attn_out` is the attention branch in
-//! Llama, and the residual after it in Gemma 4.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::llama::{Address, Graph, GraphNode, Layout, Op};
+use super::blocks::Blocks;
+use crate::llama::{Address, Graph, GraphNode, Layout, Memory};
 
 /// A hook point: a place in the model that means the same on every architecture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -21,7 +18,7 @@ pub enum Point {
     ResidPre,
     /// What attention adds to the residual, after any post-norm.
     AttnOut,
-    /// The residual between attention and the MLP.
+    /// The residual between attention and the MLP. A block that runs the two in parallel has none.
     ResidMid,
     /// What the MLP adds to the residual, after any post-norm.
     MlpOut,
@@ -116,9 +113,9 @@ impl Site {
         let node = match point {
             Point::Embed => blocks.input(0),
             Point::ResidPre => blocks.input(layer),
-            Point::AttnOut => blocks.halves(layer).map(|[attention, _]| attention.branch),
-            Point::ResidMid => blocks.halves(layer).map(|[attention, _]| attention.sum),
-            Point::MlpOut => blocks.halves(layer).map(|[_, mlp]| mlp.branch),
+            Point::AttnOut => blocks.inside(layer).map(|inside| inside.attention),
+            Point::ResidMid => blocks.inside(layer).and_then(|inside| inside.between),
+            Point::MlpOut => blocks.inside(layer).map(|inside| inside.mlp),
             Point::ResidPost => blocks.output(layer),
             Point::FinalNorm => graph.named("result_norm").last().copied(),
         };
@@ -180,6 +177,8 @@ impl Site {
         let ends_block = |name: &str| name == "result_norm" || matches!(split_layer(name), Some(("l_out", _, "")));
         let exit =
             graph.nodes()[node..].iter().position(|node| node.layout.is_ok() && node.name().is_some_and(ends_block));
+        // Nothing of a bidirectional model's pass is used again, so it can end anywhere.
+        let exit = if graph.memory() == Memory::Bidirectional { Some(0) } else { exit };
         let depth = exit.map_or(Depth::FULL, |distance| Depth(node + distance));
         Ok(Self { label, address: address.clone(), layout, depth })
     }
@@ -190,88 +189,4 @@ fn split_layer(name: &str) -> Option<(&str, usize, &str)> {
     let (before, rest) = name.rsplit_once('-')?;
     let (digits, after) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
     Some((before, digits.parse().ok()?, after))
-}
-
-/// An addition to the residual stream.
-#[derive(Clone, Copy)]
-struct Residual {
-    sum: usize,
-    branch: usize,
-}
-
-struct Blocks<'a>(&'a Graph);
-
-impl Blocks<'_> {
-    fn output(&self, layer: usize) -> Option<usize> {
-        self.0.named(&format!("l_out-{layer}")).last().copied()
-    }
-
-    fn input(&self, layer: usize) -> Option<usize> {
-        self.output(layer)?;
-        match layer.checked_sub(1) {
-            // Qwen3-VL adds an image's deeper features between two blocks.
-            Some(previous) => self.normed(layer).or_else(|| self.output(previous)),
-            None => self.normed(0).or_else(|| self.residual_operand(*self.0.named("ffn_inp-0").first()?)),
-        }
-    }
-
-    /// What a block's first norm is applied to, beneath the norm's weight and bias.
-    fn normed(&self, layer: usize) -> Option<usize> {
-        let mut node = *self.0.named(&format!("attn_norm-{layer}")).first()?;
-        loop {
-            match (self.node(node).op, &self.node(node).sources[..]) {
-                (Op::NORM | Op::RMS_NORM, &[input]) => return Some(input),
-                (Op::MUL | Op::ADD, &[inner]) => node = inner,
-                _ => return None,
-            }
-        }
-    }
-
-    /// Of a sum's two operands, the one that the other is computed from.
-    fn residual_operand(&self, sum: usize) -> Option<usize> {
-        let mut operands = self.node(sum).sources.iter().map(|&operand| self.ungathered(operand));
-        operands.find(|&operand| self.adds_to(sum, operand).is_some())
-    }
-
-    /// A block's two additions, if it adds one branch and then another computed from the sum.
-    /// Blocks with one branch, or with two in parallel, have no such halves.
-    fn halves(&self, layer: usize) -> Option<[Residual; 2]> {
-        let end = self.output(layer)?;
-        let next = |residual: usize| {
-            let mut additions = (residual + 1..=end).filter_map(|sum| self.adds_to(sum, residual));
-            additions.next().filter(|_| additions.next().is_none())
-        };
-        let attention = next(self.normed(layer).or_else(|| self.input(layer))?)?;
-        Some([attention, next(attention.sum)?])
-    }
-
-    /// Whether `sum` adds to `residual` something that is computed from it.
-    fn adds_to(&self, sum: usize, residual: usize) -> Option<Residual> {
-        let (Op::ADD, &[a, b]) = (self.node(sum).op, &self.node(sum).sources[..]) else { return None };
-        let branch = match (self.ungathered(a), self.ungathered(b)) {
-            (stream, branch) | (branch, stream) if stream == residual => branch,
-            _ => return None,
-        };
-        self.depends(branch, residual).then_some(Residual { sum, branch })
-    }
-
-    /// Looks through the gather by which the last layer drops tokens.
-    fn ungathered(&self, node: usize) -> usize {
-        match (self.node(node), &self.node(node).sources[..]) {
-            (GraphNode { op: Op::GET_ROWS, layout: Ok(Layout { kept_only: true, .. }), .. }, &[source]) => source,
-            _ => node,
-        }
-    }
-
-    fn depends(&self, node: usize, on: usize) -> bool {
-        let mut tainted = vec![true];
-        for later in on + 1..=node {
-            tainted.push(self.node(later).sources.iter().any(|&source| source >= on && tainted[source - on]));
-        }
-        node > on && tainted[node - on]
-    }
-
-    fn node(&self, index: usize) -> &GraphNode {
-        &self.0.nodes()[index]
-    }
 }

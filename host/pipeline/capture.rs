@@ -88,7 +88,9 @@ impl Resolver<'_> {
             Target::Point(point) => Site::point(self.graph, point, layer).map_err(|error| {
                 let exists = |point: &Point| Site::point(self.graph, *point, layer).is_ok();
                 let points: Vec<_> = Point::ALL.into_iter().filter(exists).map(|point| point.to_string()).collect();
-                at.key("point").problem(error).choices("", &points)
+                let is_parallel = point == Point::ResidMid && exists(&Point::AttnOut) && !exists(&point);
+                let why = if is_parallel { ", because its attention and its MLP run in parallel" } else { "" };
+                at.key("point").problem(format!("{error}{why}")).choices("", &points)
             }),
             Target::Tensor(name) => {
                 Site::tensor(self.graph, &name.replace(PLACEHOLDER, &layer.to_string())).map_err(|error| {

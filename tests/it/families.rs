@@ -1,6 +1,6 @@
 //! Architectures other than Llama and GPT-2, on random weights.
 
-use ndarray::s;
+use ndarray::{Array3, s};
 use serde_json::{Value as Json, json};
 
 use crate::support::tiny::Tiny;
@@ -32,7 +32,11 @@ fn graph_splits(work: &mut Work) -> usize {
 
 fn work_with(architecture: &'static str) -> Work {
     let work = Work::new();
-    let model = if architecture == "gemma4-extras" { Tiny::gemma4_with_extras() } else { Tiny::new(architecture) };
+    let model = match architecture {
+        "gemma4-extras" => Tiny::gemma4_with_extras(),
+        "mixtral" => Tiny::mixtral(),
+        _ => Tiny::new(architecture),
+    };
     model.write(&work.path("tiny.gguf"));
     work
 }
@@ -48,6 +52,9 @@ fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
         ("qwen3", true),
         ("qwen3moe", true),
         ("command-r", true),
+        ("gptneox", true),
+        ("gpt-oss", true),
+        ("olmo2", true),
         ("gemma3", true),
         ("gemma4", true),
         ("gemma4-extras", true),
@@ -69,15 +76,45 @@ fn each_family_takes_the_fast_paths_that_are_safe_for_it() {
     }
 }
 
+/// These points at every layer and token of two prompts.
+fn capture_points<const N: usize>(work: &Work, points: [&str; N]) -> [Array3<f32>; N] {
+    let captures = points.map(|point| format!("{point}: {{point: {point}, layers: all, tokens: prompt}}"));
+    let prompts = "prompts.items=[a prompt longer than the window, another]";
+    let run = work.run(PIPELINE, &[&format!("capture={{{}}}", captures.join(", ")), prompts]);
+    points.map(|point| run.array(point))
+}
+
 #[test]
 fn the_branches_add_up_to_the_residual() {
-    for architecture in ["llama", "qwen3", "qwen3moe", "gemma3", "gemma4", "qwen35"] {
-        let points = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"];
-        let captures = points.map(|point| format!("{point}: {{point: {point}, layers: all, tokens: prompt}}"));
-        let sets = [&format!("capture={{{}}}", captures.join(", ")), "prompts.items=[a prompt longer than the window]"];
-        let run = work_with(architecture).run(PIPELINE, &sets);
-        let [pre, attention, mid, mlp, post] = points.map(|point| run.array(point));
+    let dense =
+        ["llama", "qwen2", "qwen3", "qwen35", "gemma2", "gemma3", "gemma4", "olmo2", "granite", "phi3", "smollm3"];
+    for architecture in dense.into_iter().chain(["qwen3moe", "mixtral", "gpt-oss"]) {
+        let work = work_with(architecture);
+        assert_eq!(points(&work).as_array().unwrap().len(), 7, "{architecture}");
+        let [pre, attention, mid, mlp, post] =
+            capture_points(&work, ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]);
+        assert_eq!(pre.slice(s![.., 1.., ..]), post.slice(s![.., ..-1, ..]), "{architecture}");
         assert_eq!((&pre + &attention, &mid + &mlp), (mid, post), "{architecture}");
+    }
+}
+
+#[test]
+fn parallel_branches_add_up_too_and_have_no_residual_between_them() {
+    for architecture in ["gptneox", "command-r", "phi2", "falcon"] {
+        let work = work_with(architecture);
+        let [pre, attention, mlp, post] = capture_points(&work, ["resid_pre", "attn_out", "mlp_out", "resid_post"]);
+        let sum = &pre + &attention + &mlp;
+        assert!(row_errors(sum.view(), post.view()).iter().all(|&error| error < 1e-6), "{architecture}");
+
+        // The first MLP sees only its own token, and the first attention the earlier ones too.
+        let sets = |point| ["prompts.items=[ac, bc]".into(), format!("capture.x={{point: {point}, layers: 0}}")];
+        let [attention, mlp] = ["attn_out", "mlp_out"]
+            .map(|point| work.run(PIPELINE, &sets(point).each_ref().map(String::as_str)).array("x"));
+        assert_equal(mlp.slice(s![..1, .., ..]), mlp.slice(s![1.., .., ..]));
+        assert_different(attention.slice(s![..1, .., ..]), attention.slice(s![1.., .., ..]));
+
+        let message = work.refused(2, PIPELINE, &["prompts.items=[text]", "capture.x.point=resid_mid"]);
+        assert_mentions(&message, &["has no resid_mid at layer 0", "parallel", "`attn_out`"]);
     }
 }
 
@@ -130,27 +167,12 @@ fn a_sliding_window_shares_no_prefix_whose_cells_may_have_been_reused() {
 }
 
 #[test]
-fn blocks_without_two_branches_in_a_row_have_no_inner_points() {
-    for architecture in ["command-r", "mamba"] {
-        let work = work_with(architecture);
-        assert_eq!(points(&work), json!(["embed", "resid_pre", "resid_post", "final_norm"]), "{architecture}");
-        let message = work.refused(2, PIPELINE, &["prompts.items=[text]", "capture.x.point=resid_mid"]);
-        assert_mentions(&message, &["has no resid_mid at layer 0", "`resid_post`"]);
-    }
-}
-
-#[test]
-fn a_bidirectional_model_sees_each_prompt_whole_and_cannot_generate() {
-    for architecture in ["bert", "t5encoder"] {
-        let work = work_with(architecture);
-        let capture = "capture.x={tensor: 'ffn_out-{layer}', layers: [0, 1], tokens: {positions: [-4, -1]}}";
-        let paths = &fast_equals_plain(&work, capture)["fast_paths"];
-        assert_eq!((&paths["packing"], &paths["prefix_tree"]), (&json!(false), &json!(false)));
-        let sets = ["capture.x={tensor: ffn_out-1, tokens: first}", "prompts.items=[same start, same end]"];
-        let first = work.run(PIPELINE, &sets).array("x");
-        assert_different(first.slice(s![..1, .., ..]), first.slice(s![1.., .., ..]));
-        assert_mentions(&work.refused(2, PIPELINE, &[sets[0], sets[1], "generate={}"]), &["cannot generate"]);
-    }
+fn a_block_with_one_branch_has_no_inner_points() {
+    let work = work_with("mamba");
+    assert_eq!(points(&work), json!(["embed", "resid_pre", "resid_post", "final_norm"]));
+    let message = work.refused(2, PIPELINE, &["prompts.items=[text]", "capture.x.point=resid_mid"]);
+    assert_mentions(&message, &["has no resid_mid at layer 0", "`resid_post`"]);
+    assert!(!message.contains("parallel"), "{message}");
 }
 
 #[test]

@@ -2,17 +2,97 @@
 
 use super::*;
 
+const EXPERTS: usize = 4;
+
 impl Tiny {
+    /// A Llama with experts.
+    pub fn mixtral() -> Self {
+        let mut model = Self::new("llama");
+        model.experts();
+        model
+    }
+
     pub(super) fn mixture_of_experts(&mut self) {
-        const EXPERTS: usize = 4;
         self.transformer();
-        self.tensors
-            .retain(|(info, _)| !["ffn_up", "ffn_gate", "ffn_down"].iter().any(|dense| info.name.contains(dense)));
+        self.experts();
+    }
+
+    fn experts(&mut self) {
+        self.remove(&["ffn_up", "ffn_gate", "ffn_down"]);
         self.sizes(&[("expert_count", EXPERTS), ("expert_used_count", 2), ("expert_feed_forward_length", HIDDEN)]);
         self.add_to_blocks("ffn_gate_inp.weight", &[WIDTH, EXPERTS]);
         self.add_to_blocks("ffn_gate_exps.weight", &[WIDTH, HIDDEN, EXPERTS]);
         self.add_to_blocks("ffn_up_exps.weight", &[WIDTH, HIDDEN, EXPERTS]);
         self.add_to_blocks("ffn_down_exps.weight", &[HIDDEN, WIDTH, EXPERTS]);
+    }
+
+    pub(super) fn gpt_oss(&mut self) {
+        self.mixture_of_experts();
+        self.remove(&["ffn_norm"]);
+        self.sizes(&[("attention.sliding_window", 8)]);
+        let blocks: [(&str, &[usize]); 7] = [
+            ("post_attention_norm.weight", &[WIDTH]),
+            ("attn_sinks.weight", &[WIDTH / HEAD]),
+            ("attn_output.bias", &[WIDTH]),
+            ("ffn_gate_inp.bias", &[EXPERTS]),
+            ("ffn_gate_exps.bias", &[HIDDEN, EXPERTS]),
+            ("ffn_up_exps.bias", &[HIDDEN, EXPERTS]),
+            ("ffn_down_exps.bias", &[WIDTH, EXPERTS]),
+        ];
+        blocks.into_iter().for_each(|(name, shape)| self.add_to_blocks(name, shape));
+        self.add("output.weight", &[WIDTH, VOCAB]);
+    }
+
+    pub(super) fn olmo2(&mut self) {
+        self.transformer();
+        self.remove(&["attn_norm", "ffn_norm"]);
+        for norm in ["attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm"] {
+            self.add_to_blocks(&format!("{norm}.weight"), &[WIDTH]);
+        }
+        self.add("output.weight", &[WIDTH, VOCAB]);
+    }
+
+    pub(super) fn granite(&mut self) {
+        self.transformer();
+        for (key, scale) in [("logit_scale", 2.0), ("residual_scale", 0.25), ("embedding_scale", 3.0)] {
+            self.set(&format!("granite.{key}"), Value::F32(scale));
+        }
+    }
+
+    pub(super) fn phi3(&mut self) {
+        self.transformer();
+        self.remove(&["ffn_gate", "ffn_up"]);
+        self.add_to_blocks("ffn_up.weight", &[WIDTH, 2 * HIDDEN]);
+    }
+
+    /// GPT-NeoX, Phi-2 or Falcon. The MLP's width is no multiple of a vector register's.
+    pub(super) fn parallel_branches(&mut self) {
+        let hidden = HIDDEN + 3;
+        self.sizes(&[("feed_forward_length", hidden), ("attention.head_count", WIDTH / HEAD)]);
+        self.set("gptneox.use_parallel_residual", Value::Bool(true));
+        let products = [
+            ("attn_qkv", [WIDTH, 3 * WIDTH]),
+            ("attn_output", [WIDTH, WIDTH]),
+            ("ffn_up", [WIDTH, hidden]),
+            ("ffn_down", [hidden, WIDTH]),
+        ];
+        for (name, shape) in products {
+            self.add_to_blocks(&format!("{name}.weight"), &shape);
+            if self.architecture != "falcon" {
+                self.add_to_blocks(&format!("{name}.bias"), &shape[1..]);
+            }
+        }
+        for part in ["weight", "bias"] {
+            self.add(&format!("output_norm.{part}"), &[WIDTH]);
+            self.add_to_blocks(&format!("attn_norm.{part}"), &[WIDTH]);
+            if self.architecture == "gptneox" {
+                self.add_to_blocks(&format!("ffn_norm.{part}"), &[WIDTH]);
+            }
+        }
+        self.add("output.weight", &[WIDTH, VOCAB]);
+        if self.architecture == "phi2" {
+            self.add("output.bias", &[VOCAB]);
+        }
     }
 
     pub(super) fn t5_encoder(&mut self) {
@@ -26,9 +106,18 @@ impl Tiny {
 
     pub(super) fn bert(&mut self) {
         self.attention_and_mlp();
-        self.set("bert.attention.causal", Value::Bool(false));
+        self.set(&format!("{}.attention.causal", self.architecture), Value::Bool(false));
         self.set("tokenizer.ggml.token_type_count", Value::U32(2));
-        self.add("position_embd.weight", &[WIDTH, CONTEXT]);
+        self.add("token_types.weight", &[WIDTH, 2]);
+        self.add_to_blocks("attn_output.bias", &[WIDTH]);
+        self.add_to_blocks("ffn_down.bias", &[WIDTH]);
+        if self.architecture == "bert" {
+            self.add("position_embd.weight", &[WIDTH, CONTEXT]);
+        } else {
+            // Jina's has ALiBi, and one product for the gate and for what that multiplies.
+            self.remove(&["ffn_up"]);
+            self.add_to_blocks("ffn_up.weight", &[WIDTH, 2 * HIDDEN]);
+        }
         for part in ["weight", "bias"] {
             self.add(&format!("token_embd_norm.{part}"), &[WIDTH]);
             self.add_to_blocks(&format!("attn_output_norm.{part}"), &[WIDTH]);

@@ -34,7 +34,12 @@ impl Tiny {
         model.add("token_embd.weight", &[WIDTH, VOCAB]);
         match architecture {
             "mamba" => model.mamba(),
-            "bert" => model.bert(),
+            "bert" | "jina-bert-v2" => model.bert(),
+            "gptneox" | "phi2" | "falcon" => model.parallel_branches(),
+            "olmo2" => model.olmo2(),
+            "granite" => model.granite(),
+            "phi3" => model.phi3(),
+            "gpt-oss" => model.gpt_oss(),
             "t5encoder" => model.t5_encoder(),
             "qwen3moe" => model.mixture_of_experts(),
             "gemma4" => model.gemma4(),
@@ -163,6 +168,11 @@ impl Tiny {
         for (key, size) in sizes {
             self.set(&format!("{}.{key}", self.architecture), Value::U32(*size as u32));
         }
+    }
+
+    /// Removes the tensors whose names contain any of `parts`.
+    fn remove(&mut self, parts: &[&str]) {
+        self.tensors.retain(|(info, _)| !parts.iter().any(|part| info.name.contains(part)));
     }
 
     fn add_to_blocks(&mut self, name: &str, shape: &[usize]) {
