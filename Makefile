@@ -19,7 +19,7 @@ CARGO_FLAGS := --release --locked
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
 # The tests that depend on the device. The head counts as a layer, so 2 leaves all blocks but one on the CPU.
-GPU_TESTS ?= devices:: reference:: capture:: families:: steering:: verify::
+GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
 .PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit lint bench plugins setup

@@ -63,6 +63,9 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
         Memory::Plain => "K/V cache: prompts are packed and share prefixes",
         Memory::Sliding => "sliding-window cache: prompts are packed, and share prefixes within the window",
         Memory::Stateful => "recurrent or hybrid: prompts are decoded one at a time",
+        Memory::Bidirectional if graph.packs_whole_sequences() => {
+            "none, attention is bidirectional: whole prompts are packed"
+        }
         Memory::Bidirectional => "none, attention is bidirectional: prompts are decoded one at a time",
     };
     let gpus = Vec::from_iter(gpus.iter().map(Gpu::to_string).chain(Gpu::problems().iter().cloned()));

@@ -96,7 +96,8 @@ impl Engine {
         let is_fast = self.sizer.options.is_fast();
         let shortcuts = Shortcuts {
             upper_layers: is_fast && can_exit,
-            later_tokens: is_fast && self.sizer.memory != Memory::Bidirectional,
+            later_tokens: is_fast,
+            is_causal: self.sizer.memory != Memory::Bidirectional,
         };
         let (states, sequences): (Vec<_>, _) = tasks.into_iter().map(|task| TaskState::new(task, shortcuts)).unzip();
         self.scheduler.submit(sequences);

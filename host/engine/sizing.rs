@@ -5,7 +5,7 @@ use indicatif::HumanBytes;
 use super::scheduler::Capacity;
 use super::site::Depth;
 use super::{Bytes, EngineOptions, Site, Task};
-use crate::llama::{Budget, Draft, Error, Memory, Model, Session, SessionOptions};
+use crate::llama::{Budget, Draft, Error, MAX_UBATCH, Memory, Model, Session, SessionOptions};
 
 /// Packing short prompts takes a sequence for each.
 const PACKED_SEQUENCES: usize = 128;
@@ -115,6 +115,8 @@ pub(super) struct Sizer {
     pub options: EngineOptions,
     pub draft: Option<Draft>,
     pub memory: Memory,
+    /// Whether the model is a bidirectional one that takes several prompts in a pass.
+    packs_whole: bool,
     /// Whether rows can go through the last layer without getting logits. The plain path leaves the head as it is.
     pub narrows_head: bool,
     pub budget: Budget,
@@ -133,6 +135,7 @@ impl Sizer {
         let sizer = Self {
             model: model.clone(),
             memory: model.graph()?.memory(),
+            packs_whole: model.graph()?.packs_whole_sequences(),
             narrows_head: options.is_fast() && model.can_narrow_head(draft.as_ref())?,
             budget: options.memory.map_or_else(|| model.default_budget(), |Bytes(cap)| Budget { cap, most: cap }),
             options,
@@ -239,11 +242,13 @@ impl Sizer {
     pub fn most_sequences(&self, generates: bool) -> usize {
         match self.memory {
             _ if !self.options.is_fast() => 1,
-            Memory::Bidirectional => 1,
+            Memory::Bidirectional if !self.packs_whole => 1,
             _ if generates => self.options.sequences.unwrap_or(GENERATING_SEQUENCES),
             // A recurrent model cannot batch prompts of unequal length, and each slot costs a whole state.
             Memory::Stateful => self.options.sequences.unwrap_or(1),
-            Memory::Plain | Memory::Sliding => self.options.sequences.unwrap_or(PACKED_SEQUENCES),
+            Memory::Plain | Memory::Sliding | Memory::Bidirectional => {
+                self.options.sequences.unwrap_or(PACKED_SEQUENCES)
+            }
         }
     }
 
@@ -293,7 +298,8 @@ impl Sizer {
             context: Some(self.context().min(size.cache)),
             cache: Some(size.cache),
             sliding_cache: true,
-            ubatch: Some(size.ubatch),
+            // Cells stand for the rows of a step here, so that the prompt which overfills one needs no pass of its own.
+            ubatch: Some(if self.packs_whole { size.cache.min(MAX_UBATCH) } else { size.ubatch }),
             kept: Some(size.unsplit_rows),
             logits: Some(size.logits),
             draft: self.draft.clone(),
@@ -315,7 +321,7 @@ impl Sizer {
 
     pub fn capacity(&self, size: Size) -> Capacity {
         Capacity {
-            rows: if self.memory == Memory::Bidirectional { size.cache } else { self.batch(size) },
+            rows: if self.packs_whole { self.batch(size).min(size.ubatch) } else { self.batch(size) },
             slots: size.sequences,
             cells: size.cache,
             share: self.options.is_fast()

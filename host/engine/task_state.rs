@@ -19,6 +19,8 @@ pub(super) struct Shortcuts {
     pub upper_layers: bool,
     /// The tokens after the last one that is captured.
     pub later_tokens: bool,
+    /// Whether a token is independent of later ones. If not, none is skipped, and the prompt is never split.
+    pub is_causal: bool,
 }
 
 pub(super) struct TaskState {
@@ -63,20 +65,21 @@ impl TaskState {
         let shallowest = || task.groups.iter().flat_map(|group| group.iter().map(|site| site.depth)).min();
         let depth =
             depths.max().or_else(shallowest).filter(|_| shortcuts.upper_layers && !generates).unwrap_or(Depth::FULL);
-        let length = match shortcuts.later_tokens && !generates {
+        let length = match shortcuts.later_tokens && shortcuts.is_causal && !generates {
             true => task.reads.last().map_or(1, |&(position, _)| position + 1),
             false => task.tokens.len(),
         };
         let media_blocks =
             Vec::from_iter(task.media.iter().map(Placed::positions).filter(|block| block.start < length));
         let length = media_blocks.last().map_or(length, |block| block.end.max(length));
+        let blocks = if shortcuts.is_causal { media_blocks } else { Vec::from_iter(std::iter::once(0..length)) };
         let hashes = task.hashes();
         let wanted_from = task.reads.first().map_or(length - 1, |&(position, _)| position);
         let sequence = Sequence {
             id: task.id,
             tokens: task.tokens[..length].to_vec(),
             hashes,
-            media_blocks,
+            blocks,
             wanted_from,
             depth,
             generates,

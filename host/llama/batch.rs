@@ -16,7 +16,7 @@ pub enum Memory {
     Sliding,
     /// Recurrent, hybrid or any other state. Only equally long runs share a pass.
     Stateful,
-    /// Every token sees every other, as in BERT. A sequence is decoded whole, once.
+    /// Every token sees every other, as in BERT. A sequence is decoded whole, once, and several can share a pass.
     Bidirectional,
 }
 
@@ -117,9 +117,16 @@ impl Batch {
 /// A pass is a batch that llama.cpp computes as one micro-batch in the order given, so that
 /// row N of a tensor is token N. A K/V cache does that for any batch that fits. Other kinds of
 /// memory regroup tokens, unless the batch is equally long runs of consecutive sequences.
-/// Media has passes of its own. At most `max_kept` rows may go as far as `counted`, or further.
+/// A bidirectional model takes as many whole runs as fit. Media has passes of its own. At most `max_kept` rows may go as far as `counted`, or further.
 pub(super) fn first_pass(rows: &[Row], memory: Memory, max_rows: usize, (max_kept, counted): (usize, Keep)) -> usize {
     let is_alike = |a: &Row, b: &Row| a.media.is_none() && b.media.is_none() || b.continues_media(a);
+    if memory == Memory::Bidirectional {
+        let ends = rows.chunk_by(|a, b| a.sequences == b.sequences).scan(0, |end, run| {
+            *end += run.len();
+            Some(*end)
+        });
+        return ends.take_while(|&end| end <= max_rows).last().unwrap_or(0);
+    }
     let rows = rows[..rows.len().min(max_rows)].chunk_by(is_alike).next().unwrap_or_default();
     let mut kept = 0;
     let fits = |row: &&Row| {
@@ -132,9 +139,9 @@ pub(super) fn first_pass(rows: &[Row], memory: Memory, max_rows: usize, (max_kep
     }
     let mut runs = rows[..length].chunk_by(|a, b| a.sequences == b.sequences);
     let Some(first) = runs.next() else { return 0 };
-    let alike = runs.zip(first[0].sequences[0] + 1..).take_while(|(run, sequence)| {
-        memory == Memory::Stateful && run.len() == first.len() && run[0].sequences == [*sequence]
-    });
+    let alike = runs
+        .zip(first[0].sequences[0] + 1..)
+        .take_while(|(run, sequence)| run.len() == first.len() && run[0].sequences == [*sequence]);
     first.len() * (1 + alike.count())
 }
 
@@ -151,6 +158,13 @@ mod tests {
         assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::Cache), Memory::Plain, 4, (1, Keep::State)), 4);
         assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::State), Memory::Plain, 4, (2, Keep::State)), 2);
         assert_eq!(first_pass(&rows(&[0, 1, 1, 3, 0], Keep::State), Memory::Plain, 4, (2, Keep::Logits)), 4);
+    }
+
+    #[test]
+    fn a_bidirectional_model_takes_only_whole_sequences() {
+        let rows = rows(&[3, 3, 0, 0, 0, 1], Keep::State);
+        let passes = [2, 4, 5, 9].map(|most| first_pass(&rows, Memory::Bidirectional, most, (most, Keep::State)));
+        assert_eq!(passes, [2, 2, 5, 6]);
     }
 
     #[test]

@@ -67,6 +67,8 @@ pub struct Graph {
     nodes: Vec<GraphNode>,
     by_name: HashMap<String, Vec<usize>>,
     memory: Memory,
+    /// Whether a pass goes through a cache. An encoder's does not, even if llama.cpp has made one.
+    uses_cache: bool,
     footprint: Footprint,
 }
 
@@ -88,6 +90,14 @@ impl Graph {
 
     pub(super) fn footprint(&self) -> &Footprint {
         &self.footprint
+    }
+
+    /// Whether this is a bidirectional model of which several sequences can share a pass: only llama.cpp's masked
+    /// attention mixes its tokens, and no cache regroups them.
+    pub(crate) fn packs_whole_sequences(&self) -> bool {
+        let has_head_for_batch = !self.named("result_decision").is_empty();
+        let is_masked = !self.named("kqv_out-0").is_empty() && !has_head_for_batch;
+        self.memory == Memory::Bidirectional && !self.uses_cache && is_masked
     }
 
     /// Whether all that follows the final norm is computed from it alone, a row at a time.
@@ -133,7 +143,9 @@ impl Graph {
             }
             nodes.push(node);
         }
-        Ok(Self { nodes, by_name, memory, footprint })
+        // SAFETY: a getter on a live model.
+        let uses_cache = footprint.has_cache() && !unsafe { sys::llama_model_has_encoder(model.as_raw()) };
+        Ok(Self { nodes, by_name, memory, uses_cache, footprint })
     }
 }
 

@@ -311,6 +311,7 @@ impl Session {
 
     pub(super) fn run(&mut self, rows: &[Row], phase: Phase, mut tap: Option<&mut dyn Tap>) -> Result<(), Error> {
         let (coords, after) = self.check_rows(rows)?;
+        let cannot_pack = self.memory == Memory::Bidirectional && !self.model().graph()?.packs_whole_sequences();
         let before = std::mem::replace(&mut self.sequences, after);
         self.logit_rows.clear();
         self.logits.clear();
@@ -319,7 +320,7 @@ impl Session {
         while offset < rows.len() {
             // A pass of several sequences may move an earlier pass's recurrent state without the snapshots
             // that it needs to go back.
-            let is_alone = offset > 0 && self.memory == Memory::Stateful && self.sizes.rollback > 0;
+            let is_alone = cannot_pack || offset > 0 && self.memory == Memory::Stateful && self.sizes.rollback > 0;
             let mut runs = rows[offset..].chunk_by(|a, b| !is_alone || a.sequences == b.sequences);
             let end =
                 offset + first_pass(runs.next().unwrap_or_default(), self.memory, self.sizes.ubatch, self.kept_limit());

@@ -12,10 +12,12 @@ mod cpu_variants;
 mod devices;
 mod docs;
 mod drafts;
+mod encoders;
 mod examples;
 mod exports;
 mod families;
 mod fuzz;
+mod gelu;
 mod generation;
 #[cfg(target_os = "linux")]
 mod gpu_kit;

@@ -10,7 +10,7 @@
 //! Invariants, which `tests.rs` checks:
 //! - A sequence gets each position from its first wanted one exactly once, in order.
 //! - A row is shared only by sequences with the same tokens and hashes up to it.
-//! - A block of media is computed in one step, and never cut.
+//! - A block, which is an image or a sound or an encoder's whole prompt, is computed in one step, and never cut.
 //! - Cached tokens are reused only by a sequence that is no deeper than they were computed.
 //! - The cache never overflows. When it is full the youngest sequence is evicted and later
 //!   recomputed, so the oldest always advances.
@@ -40,7 +40,7 @@ use crate::llama::{Keep, Row, Token};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
-    /// The most rows in a step. A block of media that starts within them may go beyond.
+    /// The most rows in a step. A block that starts within them may go beyond.
     pub rows: usize,
     /// The number of slots.
     pub slots: usize,

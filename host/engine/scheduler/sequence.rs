@@ -16,8 +16,8 @@ pub struct Sequence {
     pub tokens: Vec<Token>,
     /// For each position, a hash of its steering and media. The last holds for all later positions.
     pub hashes: Vec<u64>,
-    /// Positions that are computed together or not at all, in order.
-    pub media_blocks: Vec<Range<usize>>,
+    /// Positions that are computed together or not at all, in order: an image's, or all of an encoder's prompt.
+    pub blocks: Vec<Range<usize>>,
     /// The first position whose row has yet to be reported.
     pub wanted_from: usize,
     pub depth: Depth,
@@ -39,9 +39,9 @@ impl Sequence {
         (from..).map_while(|position| self.key(position))
     }
 
-    /// The positions that must be computed with this one: its block of media, or itself alone.
+    /// The positions that must be computed with this one: its block, or itself alone.
     pub fn block(&self, position: usize) -> Range<usize> {
-        let block = self.media_blocks.iter().find(|block| block.contains(&position));
+        let block = self.blocks.iter().find(|block| block.contains(&position));
         block.cloned().unwrap_or(position..position + 1)
     }
 }

@@ -39,19 +39,16 @@ impl Simulation {
                 }
             }
         }
+        let block = cases.iter().flat_map(|case| &case.sequence.blocks).map(|block| block.len()).max().unwrap_or(1);
         assert!(
-            step.rows.len() < capacity.rows + BLOCK + step.spans.iter().map(|span| span.draft.len()).sum::<usize>()
+            step.rows.len() < capacity.rows + block + step.spans.iter().map(|span| span.draft.len()).sum::<usize>()
         );
         let mut computed = Vec::new();
         for (index, (row, &(owner, position))) in step.rows.iter().zip(&step.owners).enumerate() {
             let owner = &cases[owner.prompt as usize].sequence;
             let block = owner.block(position);
-            assert!(
-                block
-                    .clone()
-                    .zip(&step.owners[index - (position - block.start)..])
-                    .all(|(at, row)| *row == (owner.id, at))
-            );
+            let owners = &step.owners[index - (position - block.start)..][..block.len()];
+            assert!(block.zip(owners).all(|(at, row)| *row == (owner.id, at)));
             assert!(
                 row.sequences.iter().all(|&slot| slot < capacity.slots) && (capacity.share || row.sequences.len() == 1)
             );
@@ -150,15 +147,7 @@ fn check(mut capacity: Capacity, cases: &[Case], restart_at: Option<usize>, paus
 }
 
 fn plain(id: TaskId, tokens: Vec<Token>) -> Sequence {
-    Sequence {
-        id,
-        tokens,
-        hashes: Vec::new(),
-        media_blocks: Vec::new(),
-        wanted_from: 0,
-        depth: Depth(0),
-        generates: false,
-    }
+    Sequence { id, tokens, hashes: Vec::new(), blocks: Vec::new(), wanted_from: 0, depth: Depth(0), generates: false }
 }
 
 fn cases() -> impl Strategy<Value = Vec<Case>> {
@@ -175,12 +164,17 @@ fn cases() -> impl Strategy<Value = Vec<Case>> {
             if media < 2 && sequence.tokens.len() > BLOCK {
                 sequence.tokens[1..=BLOCK].fill(-1);
                 sequence.hashes = [vec![0], vec![media + 1; BLOCK], vec![0]].concat();
-                sequence.media_blocks.push(1..BLOCK + 1);
+                sequence.blocks.push(1..BLOCK + 1);
             }
             Case { sequence, growth, arrival }
         };
         (0..).zip(cases).map(case).collect()
     })
+}
+
+/// An encoder's prompt, which is one block.
+fn whole(sequence: Sequence) -> Sequence {
+    Sequence { blocks: Vec::from_iter(std::iter::once(0..sequence.tokens.len())), generates: false, ..sequence }
 }
 
 proptest! {
@@ -196,6 +190,39 @@ proptest! {
     ) {
         let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
         check(Capacity { rows, slots, cells: longest + spare, share, window }, &cases, restart_at, &pauses);
+    }
+
+    #[test]
+    fn an_encoders_prompts_are_computed_once_and_never_split(
+        cases in cases(),
+        (rows, slots, window) in (1..40usize, 1..12usize, 2..40usize),
+        spare in prop_oneof![0..8usize, 0..300usize],
+        restart_at in proptest::option::of(0..20usize),
+        pauses in vec(proptest::collection::btree_set(0..3u64, 0..3), 0..40),
+    ) {
+        let encoded = |case: Case| Case { sequence: whole(case.sequence), growth: Vec::new(), ..case };
+        let cases = Vec::from_iter(cases.into_iter().map(encoded));
+        let lengths = || cases.iter().map(|case| case.sequence.tokens.len());
+        let capacity = Capacity { rows, slots, cells: lengths().max().unwrap() + spare, share: false, window };
+        prop_assert_eq!(check(capacity, &cases, restart_at, &pauses), lengths().sum::<usize>());
+    }
+
+    #[test]
+    fn an_encoders_step_ends_only_when_a_limit_is_reached(
+        lengths in vec(1..12usize, 1..40),
+        (rows, slots, cells) in (1..40usize, 1..12usize, 12..60usize),
+    ) {
+        let mut scheduler = Scheduler::new(Capacity { rows, slots, cells, share: false, window: usize::MAX });
+        let sequence = |(prompt, &length)| whole(plain(TaskId { job: 0, prompt }, vec![1; length]));
+        scheduler.submit((0..).zip(&lengths).map(sequence).collect());
+        let mut done = 0;
+        while let Some(step) = scheduler.step(|_| usize::MAX) {
+            done += step.spans.len();
+            let (used, has_slot) = (step.rows.len(), step.spans.len() < slots);
+            prop_assert!(lengths.get(done).is_none_or(|next| used >= rows || !has_slot || used + next > cells));
+            step.spans.iter().for_each(|span| scheduler.finish(span.id));
+        }
+        prop_assert_eq!(done, lengths.len());
     }
 
     #[test]

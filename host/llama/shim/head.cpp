@@ -1,8 +1,9 @@
-// A pass whose output head computes only the rows that need logits.
+// Passes that spend nothing on logits which nobody reads.
 //
 // llama_decode has one flag for a row, which both keeps it through the last layer and gives it logits: 1 MiB with a
 // large vocabulary, on the device and again on the host. This does what llama_decode does for one micro-batch, but
-// changes the graph before it is allocated.
+// changes the graph before it is allocated. llama_encode sets as much aside for every token, although an encoder has
+// no logits at all.
 
 #include "shim.h"
 
@@ -46,7 +47,33 @@ ggml_tensor * narrow_head(llm_graph_result & result, int64_t count) {
     return rows;
 }
 
+// What llama_encode does, up to its outputs.
+int32_t encode(llama_context * context, llama_batch batch) {
+    const llama_batch_compat converted(context, batch);
+    require(context->balloc->init(*converted.batch_ext, context->model.vocab, true), "the batch is not valid");
+    require(uint32_t(batch.n_tokens) <= context->n_ubatch(), "the batch does not fit one pass");
+    const llama_ubatch ubatch = context->balloc->split_simple(batch.n_tokens);
+    context->sched_reserve();
+    std::fill(context->output_ids.begin(), context->output_ids.end(), -1);
+    context->n_outputs = batch.n_tokens;
+    // The caller puts this back after each pass.
+    context->set_causal_attn(false);
+    ggml_status status = GGML_STATUS_SUCCESS;
+    require(context->process_ubatch(ubatch, LLM_GRAPH_TYPE_ENCODER, nullptr, status) != nullptr, "the device failed");
+    return 0;
+}
+
 } // namespace
+
+int32_t tl_decode(llama_context * context, llama_batch batch) {
+    return caught<int32_t>(TL_THREW, [&] {
+        // A program can turn llama.cpp's own embeddings on through the raw context.
+        if (context->memory == nullptr && !context->cparams.embeddings) {
+            return encode(context, batch);
+        }
+        return llama_model_has_encoder(&context->model) ? llama_encode(context, batch) : llama_decode(context, batch);
+    });
+}
 
 int32_t tl_decode_narrow(llama_context * context, llama_batch batch, const int32_t * rows, size_t count, float * logits) {
     return caught<int32_t>(TL_THREW, [&] {

@@ -144,13 +144,6 @@ int32_t tl_context_splits(const llama_context * context) {
     return ggml_backend_sched_get_n_splits(context->get_sched());
 }
 
-int32_t tl_decode(llama_context * context, llama_batch batch) {
-    return caught<int32_t>(TL_THREW, [&] {
-        const bool encoder = llama_model_has_encoder(llama_get_model(context));
-        return encoder ? llama_encode(context, batch) : llama_decode(context, batch);
-    });
-}
-
 llama_sampler * tl_sampler_dry(const llama_vocab * vocab, float multiplier, float base,
                                int32_t allowed_length, int32_t last_n, const char ** breakers, size_t count) {
     return guarded<llama_sampler *>(nullptr, [&] {
