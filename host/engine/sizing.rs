@@ -316,12 +316,14 @@ impl Sizer {
     }
 
     fn batch(&self, size: Size) -> usize {
-        self.options.batch.unwrap_or(self.options.ubatch().min(size.ubatch))
+        let batch = self.options.batch.unwrap_or(self.options.ubatch().min(size.ubatch));
+        // An encoder's step is one pass.
+        if self.packs_whole { batch.min(size.ubatch) } else { batch }
     }
 
     pub fn capacity(&self, size: Size) -> Capacity {
         Capacity {
-            rows: if self.packs_whole { self.batch(size).min(size.ubatch) } else { self.batch(size) },
+            rows: self.batch(size),
             slots: size.sequences,
             cells: size.cache,
             share: self.options.is_fast()

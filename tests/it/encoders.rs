@@ -67,7 +67,9 @@ fn a_bidirectional_model_sees_each_prompt_whole_and_cannot_generate() {
 #[test]
 fn passes_shrink_to_fit_the_memory() {
     let (work, prompts) = (work_with(&Tiny::new("bert")), id_prompts(&Vec::from_iter((0..150).map(|it| ids(it, 30)))));
-    let run = |memory: &str| work.run(PIPELINE, &[&prompts, &format!("session={{ubatch: 4096, memory: {memory}}}")]);
+    let run = |memory: &str| {
+        work.run(PIPELINE, &[&prompts, "model.gpu_layers=0", &format!("session={{ubatch: 4096, memory: {memory}}}")])
+    };
     let (roomy, tight) = (run("4GiB"), run("24MiB"));
     assert_equal(tight.array("x").view(), roomy.array("x").view());
     let [roomy, tight] = [roomy, tight].map(|run| run.manifest());
