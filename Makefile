@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit lint bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit model-table lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -72,6 +72,11 @@ test-saelens: setup
 gpu-kit: setup
 	cargo build $(CARGO_FLAGS)
 	scripts/pack-gpu-kit.sh $(TARGET)/release/tapline
+
+# Compares every family with Transformers, on random and trained weights, and rewrites the table in docs/models.md.
+model-table: setup
+	cargo build $(CARGO_FLAGS)
+	scripts/check-families.sh --tapline $(TARGET)/release/tapline --trained --table docs/models.md
 
 test-install: setup
 	CARGO_TARGET_DIR=$(TARGET) scripts/check-install.sh

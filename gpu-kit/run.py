@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import checkpoints
+import families
+import family_cases
 import numpy as np
 import ours
 import table
@@ -95,6 +97,15 @@ def find_device(arguments: argparse.Namespace, builds: Path) -> dict[str, str]:
     return {"name": name}
 
 
+def check_families(arguments: argparse.Namespace, steps: Steps) -> None:
+    # With `auto`, layers could go to the CPU. No case has so many.
+    device = {"device": steps.results["backend"]["name"], "gpu_layers": 0 if arguments.backend == "cpu" else 99}
+    for name in arguments.families:
+        case, folder, tapline = family_cases.RANDOM[name], arguments.work / "families" / name, ours.KIT / "tapline"
+        check = functools.partial(families.check, case, folder, str(tapline), device, table.FAMILY_BOUND)
+        steps.run(f"family/{name}", check)
+
+
 def measure(name: str, arguments: argparse.Namespace, steps: Steps) -> None:
     folder, shape, device = arguments.work / name, checkpoints.SHAPES[name], arguments.torch_device
     checkpoint, all_work = folder / "checkpoint", workloads.all_for(shape, arguments.scale)
@@ -137,6 +148,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--backend", choices=["cuda", "vulkan", "cpu"], default="cuda", help="what tapline runs on")
     add("--models", nargs="+", choices=checkpoints.SHAPES, default=["llama-1b", "llama-8b"], help="the shapes")
+    cases = list(family_cases.RANDOM)
+    add("--families", nargs="*", choices=cases, default=cases, metavar="NAME", help="the tiny checkpoints to check")
     add("--weights", choices=table.BOUNDS, default="f16", help="how tapline imports them")
     add("--scale", type=float, default=10, help="the prompts to read, as a multiple of those of `make bench`")
     add("--minutes", type=float, default=float("inf"), help="start no step after this long")
@@ -173,6 +186,7 @@ def main() -> int:
         if make_checkpoint(checkpoints.SMALLEST, arguments, steps):
             check_variants(arguments, steps)
             if steps.run("backend", lambda: find_device(arguments, builds)):
+                check_families(arguments, steps)
                 for name in arguments.models:
                     measure(name, arguments, steps)
     except OutOfTimeError:

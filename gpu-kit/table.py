@@ -11,6 +11,7 @@ PRECISIONS = ["exact", "fast"]
 # times that two logits may differ in a near-tie.
 BOUNDS = {"f16": 5e-3, "q8_0": 0.15}
 TIE = 20
+FAMILY_BOUND = 5e-3
 CHECKED = {
     "points": POINTS,
     "steering": ["steered rows"],
@@ -73,19 +74,25 @@ def rows(model: str, results: dict[str, Any], bound: float) -> Iterator[list[str
     yield row("streams, session planned", "memory", lambda it, _: amount(it["memory"]["planned"]))
 
 
-def variant_rows(results: dict[str, Any]) -> Iterator[list[str]]:
+def worst_of(result: dict[str, Any], bound: float) -> str:
+    if "failure" in result:
+        return "ERROR"
+    return f"{max(result.values()):.1e}" + ("" if all(error <= bound for error in result.values()) else " FAILED")
+
+
+def small_rows(results: dict[str, Any]) -> Iterator[list[str]]:
     for step, result in results.items():
         if step.startswith("cpu/"):
             _, variant, weights = step.split("/")
-            worst = "ERROR" if "failure" in result else f"{max(result.values()):.1e}"
-            is_over = "failure" not in result and not all(error <= BOUNDS[weights] for error in result.values())
-            yield [SMALLEST, f"all points, CPU variant {variant}, {weights}", worst + " FAILED" * is_over, "", ""]
+            yield [SMALLEST, f"all points, CPU variant {variant}, {weights}", worst_of(result, BOUNDS[weights]), "", ""]
+        elif step.startswith("family/"):
+            yield [step.removeprefix("family/"), "all points and logits, f32", worst_of(result, FAMILY_BOUND), "", ""]
 
 
 def render(models: list[str], results: dict[str, Any], bound: float) -> str:
     lines = [["Model", "Measure", *(f"tapline, {it}" for it in PRECISIONS), "Transformers, bf16"], ["---"] * 5]
     lines += [[model, *row] for model in models for row in rows(model, results, bound)]
-    lines += variant_rows(results)
+    lines += small_rows(results)
     widths = [max(len(line[column]) for line in lines) for column in range(5)]
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
     failures = [f"\n{step}: {result['failure']}" for step, result in results.items() if "failure" in result]

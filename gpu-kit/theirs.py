@@ -24,7 +24,6 @@ def check_points(model: Any, workload: Workload, run: Path) -> dict[str, float]:
     expected: dict[str, list[Any]] = {point: [] for point in POINTS}
     for prompt in workload.prompts:
         seen = points(model, prompt)
-        seen["resid_pre"] = torch.cat([seen["embed"], seen["resid_post"][:, :-1]], dim=1)
         for point in POINTS:
             expected[point].append(seen[point] if point in ("embed", "final_norm") else seen[point][:, layers])
     return {point: worst_error(np.load(run / f"{point}.npy"), torch.cat(expected[point])) for point in POINTS}

@@ -82,3 +82,9 @@ conda_env() {
     "$conda" create -q -y -p "$prefix" -c conda-forge "$@" >&2
     echo "$*" >"$prefix/packages.txt"
 }
+
+# Sets TORCH_PYTHON to a Python that has PyTorch and Transformers.
+use_torch() {
+    conda_env torch python=3.12 pytorch-cpu=2.13 transformers=5.17
+    export TORCH_PYTHON="$tools/torch/bin/python"
+}

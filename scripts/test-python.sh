@@ -7,9 +7,9 @@ wheel=$1
 shift
 
 # The tests run in Python 3.11 or later, and start these two: one that has PyTorch, and the oldest that is supported.
-conda_env torch python=3.12 pytorch-cpu=2.13 transformers=5.17
+use_torch
 conda_env python-3.10 python=3.10 pip
-export TORCH_PYTHON="$tools/torch/bin/python" OLDEST_PYTHON="$tools/python-3.10/bin/python" TAPLINE_WHEEL="$wheel"
+export OLDEST_PYTHON="$tools/python-3.10/bin/python" TAPLINE_WHEEL="$wheel"
 
 installed=$(mktemp -d)
 trap 'rm -r "$installed"' EXIT
