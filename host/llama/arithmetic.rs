@@ -9,7 +9,7 @@
 //! An encoder has no cache, and its casts become `f32` copies instead.
 //!
 //! GELU gets the form that the model was trained with, and on the CPU is computed in place of ggml's `f16` table.
-//! That holds for `stock` kernels too, or they could not verify a run. Only `fast` with `stock` changes nothing.
+//! That holds for `stock` kernels too, or they could not verify a run. Only `fast` with `stock` leaves GELU as it is.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -18,6 +18,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::gelu::Gelu;
+use super::yarn::Yarn;
 use super::{Error, Model, Node, shim, sys};
 
 /// How much rounding a session may trade for speed and memory.
@@ -134,6 +135,7 @@ impl Arithmetic {
 pub(super) struct NodeSetup {
     arithmetic: Arithmetic,
     gelu: Gelu,
+    yarn: Yarn,
     /// The most tokens in a pass, or 0 if an encoder's keys and values are to be rounded to `f16`.
     exact_tokens: usize,
     /// The memory for an encoder's keys and values, by their name and width. All layers use it in turn.
@@ -148,7 +150,13 @@ impl NodeSetup {
     /// For passes of at most `tokens` tokens.
     pub fn new(model: &Model, arithmetic: Arithmetic, tokens: usize) -> Result<Self, Error> {
         let exact_tokens = if arithmetic.attention(model) == Attention::F32Flash { tokens } else { 0 };
-        Ok(Self { arithmetic, gelu: Gelu::of(model)?, exact_tokens, copies: RefCell::default() })
+        Ok(Self {
+            arithmetic,
+            gelu: Gelu::of(model)?,
+            yarn: Yarn::of(model)?,
+            exact_tokens,
+            copies: RefCell::default(),
+        })
     }
 
     /// A projector's GGUF names its GELU itself, and its attention stays as libmtmd builds it.
@@ -156,7 +164,7 @@ impl NodeSetup {
     pub fn for_projector() -> Self {
         let arithmetic =
             Arithmetic { precision: Precision::Exact, cache_type: CacheType::F16, kernels: Kernels::Tapline };
-        Self { arithmetic, gelu: Gelu::Tanh, exact_tokens: 0, copies: RefCell::default() }
+        Self { arithmetic, gelu: Gelu::Tanh, yarn: Yarn::default(), exact_tokens: 0, copies: RefCell::default() }
     }
 
     /// Call it each time that ggml asks about a node.
@@ -168,6 +176,7 @@ impl NodeSetup {
         let Arithmetic { precision, kernels, .. } = self.arithmetic;
         // SAFETY: the caller's contract. The precision is a parameter, and is set only for operations that have it.
         unsafe {
+            self.yarn.apply(&mut *node);
             if precision == Precision::Exact {
                 // The CPU always sums in `f32`. CUDA and Vulkan would otherwise sum in `f16`.
                 sys::ggml_prec_set_acc(node, sys::GGML_PREC_F32);

@@ -32,6 +32,7 @@ mod tensor;
 mod transfer;
 mod vocab;
 mod weights;
+mod yarn;
 
 #[doc(hidden)]
 pub use adapter::ControlVector;
