@@ -44,6 +44,7 @@ pub enum Storage {
     Q5_0,
     Q4K,
     Q4_0,
+    Mxfp4,
 }
 
 impl Storage {
@@ -65,6 +66,7 @@ impl Storage {
             Self::Q5_0 => sys::GGML_TYPE_Q5_0,
             Self::Q4K => sys::GGML_TYPE_Q4_K,
             Self::Q4_0 => sys::GGML_TYPE_Q4_0,
+            Self::Mxfp4 => sys::GGML_TYPE_MXFP4,
         }
     }
 }

@@ -8,9 +8,9 @@ use tapline::llama::gguf::Value;
 use crate::support::tiny::Tiny;
 use crate::support::*;
 
-const PIPELINE: &str = "model: {source: checkpoint}\nprompts: {items: [hello there]}\ncapture: {x: {layers: all}}";
+pub const PIPELINE: &str = "model: {source: checkpoint}\nprompts: {items: [hello there]}\ncapture: {x: {layers: all}}";
 
-fn with_checkpoint() -> Work {
+pub fn with_checkpoint() -> Work {
     let work = Work::new().with_own_caches();
     for file in fs::read_dir(repo("tests/reference/tiny-llama3")).unwrap().map(Result::unwrap) {
         work.write(&format!("checkpoint/{}", file.file_name().display()), fs::read(file.path()).unwrap());
@@ -18,7 +18,7 @@ fn with_checkpoint() -> Work {
     work
 }
 
-fn edit(work: &Work, file: &str, keys: &[&str], value: Json) {
+pub fn edit(work: &Work, file: &str, keys: &[&str], value: Json) {
     let name = format!("checkpoint/{file}");
     let mut content = read_json(work.path(&name));
     *keys.iter().fold(&mut content, |json, key| &mut json[*key]) = value;

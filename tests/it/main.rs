@@ -31,6 +31,7 @@ mod media;
 mod memory;
 mod messages;
 mod mistakes;
+mod odd_families;
 mod plugins;
 mod precision;
 mod prompt_files;

@@ -30,6 +30,8 @@ pub(super) struct Stored {
     /// The byte of the file at which `view` counts from.
     pub offset: u64,
     pub view: View,
+    /// For MXFP4, the scale of each block.
+    pub scales: Option<Box<Stored>>,
 }
 
 /// The name of the list of shards that stands in for a file which is too large.
@@ -67,14 +69,14 @@ pub(super) fn list(path: &Path, file: &File, number: usize) -> Result<Vec<(Strin
     if path.extension().is_some_and(|it| it == "bin") {
         let stored = pickle::list(path)?.into_iter().map(|(name, it)| {
             let view = View { first: 0, axes: it.shape.into_iter().zip(it.strides).collect() };
-            (name, Stored { file: number, dtype: it.dtype, offset: it.offset, view })
+            (name, Stored { file: number, dtype: it.dtype, offset: it.offset, view, scales: None })
         });
         return Ok(stored.collect());
     }
     let (start, header) = read_header(path, file)?;
     let stored = header.tensors().into_iter().map(|(name, it)| {
         let offset = (start + it.data_offsets.0) as u64;
-        (name, Stored { file: number, dtype: it.dtype, offset, view: View::contiguous(&it.shape) })
+        (name, Stored { file: number, dtype: it.dtype, offset, view: View::contiguous(&it.shape), scales: None })
     });
     Ok(stored.collect())
 }

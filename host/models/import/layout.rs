@@ -22,6 +22,8 @@ pub(super) struct Layout {
     pub ignored_suffixes: Vec<&'static str>,
     /// Matches the tensors of parts that this GGUF leaves out, such as a vision tower.
     pub ignored_prefixes: Vec<&'static str>,
+    /// Further tensors that a checkpoint may have, and that nothing reads.
+    pub ignored_names: Vec<String>,
 }
 
 impl Layout {
@@ -67,6 +69,8 @@ pub(super) struct TensorSpec {
     pub map: Option<Arc<dyn Fn(f32) -> f32>>,
     /// Whether it is stored as `f32` whatever the weights' type. Vectors always are.
     pub is_exact: bool,
+    /// Whether the checkpoint has it in MXFP4, which no quantised type would hold more exactly.
+    pub is_mxfp4: bool,
 }
 
 #[derive(Clone)]
@@ -110,7 +114,7 @@ impl TensorSpec {
     /// A tensor of this shape whose values are those of the pieces, in order.
     pub fn joined(name: &str, shape: &[usize], pieces: Vec<Piece>) -> Self {
         let origin = Origin::Checkpoint(vec![pieces]);
-        Self { name: name.into(), shape: shape.into(), origin, map: None, is_exact: false }
+        Self { name: name.into(), shape: shape.into(), origin, map: None, is_exact: false, is_mxfp4: false }
     }
 
     pub fn computed(name: &str, values: Vec<f32>) -> Self {

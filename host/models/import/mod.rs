@@ -9,6 +9,7 @@ mod families;
 mod files;
 mod formats;
 mod layout;
+mod mxfp4;
 pub(super) mod peft;
 mod pickle;
 mod storage;

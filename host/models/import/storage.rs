@@ -11,10 +11,12 @@ pub(super) fn describe(tensors: &[TensorSpec], weights: Weights) -> Vec<TensorIn
     let layers = tensors.iter().filter_map(|it| in_block(&it.name)).map(|(layer, _)| layer + 1).max().unwrap_or(0);
     let has_head = tensors.iter().any(|tensor| tensor.name == "output.weight");
     let head = if has_head { "output.weight" } else { "token_embd.weight" };
+    let is_quantised = !matches!(weights, Weights::F32 | Weights::F16 | Weights::Bf16);
     let describe = |tensor: &TensorSpec| {
         let shape = Vec::from_iter(tensor.shape.iter().rev().copied());
         let storage = match tensor.is_exact || shape.len() == 1 {
             true => Storage::F32,
+            false if tensor.is_mxfp4 && is_quantised => Storage::Mxfp4,
             false => fitting(preferred(weights, tensor.name == head, in_block(&tensor.name), layers), shape[0]),
         };
         TensorInfo { name: tensor.name.clone(), shape, storage }

@@ -10,6 +10,7 @@ use safetensors::Dtype;
 use super::error::{ImportError, refuse};
 use super::formats::{self, Stored};
 use super::layout::{Layout, Origin, Piece, TensorSpec};
+use super::mxfp4;
 use super::view::View;
 use crate::llama::gguf::Storage;
 use crate::models::Error;
@@ -39,7 +40,27 @@ impl Shards {
             }
             shards.files.push((path.clone(), file));
         }
+        shards.join_mxfp4();
         Ok(shards)
+    }
+
+    /// Makes each pair of `NAME_blocks` and `NAME_scales` one tensor, under the first name and in the shape of its values.
+    fn join_mxfp4(&mut self) {
+        for stem in Vec::from_iter(self.tensors.keys().filter_map(|it| it.strip_suffix("_blocks")).map(str::to_owned)) {
+            let (name, of_scales) = (format!("{stem}_blocks"), format!("{stem}_scales"));
+            let bytes = |name: &str| {
+                let Stored { dtype, view, .. } = self.tensors.get(name)?;
+                Some(view.shape()).filter(|shape| *dtype == Dtype::U8 && view.axes == View::contiguous(shape).axes)
+            };
+            if let Some(shape) = bytes(&of_scales)
+                && let Some((blocks, rows)) = shape.split_last()
+                && bytes(&name) == Some([&shape[..], &[mxfp4::BLOCK / 2]].concat())
+            {
+                let view = View::contiguous(&[rows, &[blocks.saturating_mul(mxfp4::BLOCK)]].concat());
+                let scales = self.tensors.remove(&of_scales).map(Box::new);
+                self.tensors.entry(name).and_modify(|it| *it = Stored { dtype: Dtype::F4, view, scales, ..*it });
+            }
+        }
     }
 
     /// A tensor's shape, if the checkpoint has it.
@@ -51,13 +72,13 @@ impl Shards {
     pub fn check(&self, layout: &Layout) -> Result<(), ImportError> {
         let mut used = HashSet::new();
         for Piece { source: name, shape: expected, steps } in layout.tensors.iter().flat_map(|it| self.pieces(it)) {
-            let Some(Stored { view, dtype, .. }) = self.tensors.get(name) else {
+            let Some(Stored { view, dtype, scales, .. }) = self.tensors.get(name) else {
                 return refuse(format!("it lacks the tensor `{name}`"));
             };
             if view.shape() != *expected {
                 return refuse(format!("`{name}` has shape {:?}, but config.json implies {expected:?}", view.shape()));
             }
-            if ![Dtype::F32, Dtype::F16, Dtype::BF16].contains(dtype) {
+            if ![Dtype::F32, Dtype::F16, Dtype::BF16].contains(dtype) && scales.is_none() {
                 return refuse(format!("`{name}` is stored as {dtype:?}"));
             }
             if view.clone().after(steps).chunks(CHUNK).iter().any(|chunk| chunk.span() > MAX_SPAN) {
@@ -68,6 +89,7 @@ impl Shards {
         let is_ignored = |name: &str| {
             layout.ignored_suffixes.iter().any(|ending| name.ends_with(ending))
                 || layout.ignored_prefixes.iter().any(|start| name.starts_with(start))
+                || layout.ignored_names.iter().any(|ignored| name == ignored)
         };
         match self.tensors.keys().find(|name| !used.contains(name) && !is_ignored(name)) {
             Some(name) => refuse(format!("the tensor `{name}` has no place in the architecture")),
@@ -123,9 +145,17 @@ impl Shards {
     }
 
     fn read_span(&self, stored: &Stored, view: &View) -> Result<Vec<f32>, Error> {
-        let ((path, file), size) = (&self.files[stored.file], stored.dtype.bitsize() / 8);
-        let mut bytes = vec![0; view.span() * size];
-        file.read_exact_at(&mut bytes, stored.offset + (view.first * size) as u64).map_err(Error::file(path))?;
+        let read = |stored: &Stored, values_each: usize| {
+            let bytes_of = |values: usize| values / values_each * stored.dtype.bitsize() / 8;
+            let ((path, file), mut bytes) = (&self.files[stored.file], vec![0; bytes_of(view.span())]);
+            file.read_exact_at(&mut bytes, stored.offset + bytes_of(view.first) as u64).map_err(Error::file(path))?;
+            Ok::<_, Error>(bytes)
+        };
+        let bytes = read(stored, 1)?;
+        if let Some(scales) = &stored.scales {
+            // A view of it has whole rows, and so whole blocks.
+            return Ok(mxfp4::decode(&bytes, &read(scales, mxfp4::BLOCK)?));
+        }
         let halves = || bytes.as_chunks().0.iter().copied();
         Ok(match stored.dtype {
             Dtype::F16 => halves().map(|value| half::f16::from_le_bytes(value).to_f32()).collect(),

@@ -54,6 +54,7 @@ fn encoder(config: &Config, first_position: usize) -> Result<Layout, ImportError
         ignored_suffixes: vec!["embeddings.position_ids", "embeddings.token_type_ids"],
         // The heads of the tasks that such models are trained for.
         ignored_prefixes: vec!["pooler.", "cls.", "lm_head.", "classifier.", "qa_outputs."],
+        ..Layout::default()
     };
     add_norm(&mut layout, "token_embd_norm", "embeddings", width);
     let matrices = [

@@ -29,6 +29,8 @@ pub(super) struct Decoder {
     /// Whether a part of each head can be left unrotated.
     pub has_partial_rope: bool,
     pub rope_scalings: &'static [&'static str],
+    /// Further RoPE settings, which `finish` deals with.
+    pub rope_keys: &'static [&'static str],
     pub sliding: Sliding,
     pub mlp: Mlp,
     /// Whether the MLP's gate is the GELU that `hidden_activation` names, in place of SiLU.
@@ -54,6 +56,8 @@ pub(super) enum Mlp {
     /// The gate's matrix and the up projection are one.
     Fused,
     Experts(Experts),
+    /// `finish` adds it.
+    Odd,
 }
 
 pub(super) struct Sizes {
@@ -102,6 +106,7 @@ impl Decoder {
         interleaves_rope: false,
         has_partial_rope: false,
         rope_scalings: &["linear", "yarn"],
+        rope_keys: &[],
         sliding: Sliding::None,
         mlp: Mlp::Gated,
         has_gelu: false,
@@ -154,7 +159,7 @@ impl Decoder {
         if is_tied && self.needs_own_head {
             layout.tensors.push(TensorSpec::new("output.weight", "embed_tokens.weight", &[vocab, width]));
         }
-        rope.add(&mut layout, head, self.rope_scalings, &[])?;
+        rope.add(&mut layout, head, self.rope_scalings, self.rope_keys)?;
         self.sliding.add(config, layers, &mut layout)?;
         match self.has_gelu {
             true => layout.other_metadata.push(gelu(
@@ -173,7 +178,13 @@ impl Decoder {
         Ok(layout)
     }
 
-    fn add_block(&self, config: &Config, sizes: &Sizes, layer: usize, layout: &mut Layout) -> Result<(), ImportError> {
+    pub fn add_block(
+        &self,
+        config: &Config,
+        sizes: &Sizes,
+        layer: usize,
+        layout: &mut Layout,
+    ) -> Result<(), ImportError> {
         let Sizes { width, hidden, heads, kv_heads, head, .. } = *sizes;
         let (queries, keys) = (heads * head, kv_heads * head);
         let [attention_bias, mlp_bias] =
@@ -215,6 +226,7 @@ impl Decoder {
             }
             Mlp::Fused => add("ffn_up", "mlp.gate_up_proj", &[2 * hidden, width], mlp_bias),
             Mlp::Experts(experts) => return experts.add_block(config, layer, layout),
+            Mlp::Odd => return Ok(()),
         }
         add("ffn_down", "mlp.down_proj", &[width, hidden], mlp_bias);
         Ok(())

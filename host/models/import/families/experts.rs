@@ -24,18 +24,28 @@ fn count(config: &Config) -> Result<usize, ImportError> {
     config.size(if config.0["num_experts"].is_null() { "num_local_experts" } else { "num_experts" })
 }
 
+/// Returns the number of experts. `used` is the key that says how many a token goes through.
+pub(super) fn add_settings(
+    config: &Config,
+    used: &str,
+    hidden: usize,
+    layout: &mut Layout,
+) -> Result<usize, ImportError> {
+    let (count, used) = (count(config)?, config.size(used)?);
+    if used > count || count > MAX_EXPERTS {
+        return refuse(format!("it uses {used} of {count} experts, and llama.cpp takes up to {MAX_EXPERTS}"));
+    }
+    layout.metadata.extend([
+        ("expert_count", size(count)),
+        ("expert_used_count", size(used)),
+        ("expert_feed_forward_length", size(hidden)),
+    ]);
+    Ok(count)
+}
+
 impl Experts {
     pub fn add_settings(&self, config: &Config, layout: &mut Layout) -> Result<(), ImportError> {
-        let (count, used) = (count(config)?, config.size("num_experts_per_tok")?);
-        if used > count || count > MAX_EXPERTS {
-            return refuse(format!("it uses {used} of {count} experts, and llama.cpp takes up to {MAX_EXPERTS}"));
-        }
-        layout.metadata.extend([
-            ("expert_count", size(count)),
-            ("expert_used_count", size(used)),
-            ("expert_feed_forward_length", size(config.size(self.hidden)?)),
-        ]);
-        Ok(())
+        add_settings(config, "num_experts_per_tok", config.size(self.hidden)?, layout).map(drop)
     }
 
     /// Adds a block's router and experts. Transformers 5 can also save all of a block's experts as two tensors.

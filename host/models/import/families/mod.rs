@@ -4,8 +4,11 @@ mod bert;
 mod decoder;
 mod experts;
 mod gemma;
+mod gemma4;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
+mod qwen3_5;
 mod rope;
 mod smolvlm;
 mod window;
@@ -100,6 +103,18 @@ const FAMILIES: &[Family] = &[
         body: Body::Decoder(Decoder { architecture: "qwen3moe", mlp: Mlp::Experts(experts::QWEN), ..QWEN3 }),
     },
     Family {
+        model_types: &["qwen3_5_text"],
+        defaults: qwen3_5::DEFAULTS,
+        fixed: qwen3_5::FIXED,
+        body: Body::Decoder(qwen3_5::DENSE),
+    },
+    Family {
+        model_types: &["qwen3_5_moe_text"],
+        defaults: qwen3_5::MOE_DEFAULTS,
+        fixed: qwen3_5::FIXED,
+        body: Body::Decoder(qwen3_5::MOE),
+    },
+    Family {
         model_types: &["gemma2"],
         defaults: r#"{"vocab_size": 256000, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
             "max_position_embeddings": 8192, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
@@ -114,6 +129,24 @@ const FAMILIES: &[Family] = &[
             "sliding_window": 4096, "rope_theta": 1e6}"#,
         fixed: r#"{"attention_bias": false, "use_bidirectional_attention": false, "attn_logit_softcapping": null}"#,
         body: Body::Decoder(gemma::GEMMA3),
+    },
+    Family {
+        model_types: &["gemma4_text"],
+        defaults: gemma4::DEFAULTS,
+        fixed: gemma4::FIXED,
+        body: Body::Odd(gemma4::layout),
+    },
+    Family {
+        model_types: &["gemma4_unified_text"],
+        defaults: gemma4::UNIFIED_DEFAULTS,
+        fixed: gemma4::FIXED,
+        body: Body::Odd(gemma4::layout),
+    },
+    Family {
+        model_types: &["gpt_oss"],
+        defaults: gpt_oss::DEFAULTS,
+        fixed: gpt_oss::FIXED,
+        body: Body::Decoder(gpt_oss::GPT_OSS),
     },
     Family {
         model_types: &["olmo2"],
@@ -210,6 +243,30 @@ const MULTIMODAL: &[Multimodal] = &[
         other_parts: &["vision_tower.", "multi_modal_projector."],
         projector: None,
     },
+    Multimodal {
+        model_types: &["gemma4"],
+        text_model_type: "gemma4_text",
+        other_parts: gemma4::OTHER_PARTS,
+        projector: None,
+    },
+    Multimodal {
+        model_types: &["gemma4_unified"],
+        text_model_type: "gemma4_unified_text",
+        other_parts: gemma4::OTHER_PARTS,
+        projector: None,
+    },
+    Multimodal {
+        model_types: &["qwen3_5"],
+        text_model_type: "qwen3_5_text",
+        other_parts: &["visual."],
+        projector: None,
+    },
+    Multimodal {
+        model_types: &["qwen3_5_moe"],
+        text_model_type: "qwen3_5_moe_text",
+        other_parts: &["visual."],
+        projector: None,
+    },
 ];
 
 /// What a checkpoint's `config.json` turned out to describe.
@@ -228,7 +285,8 @@ pub(super) fn recognise(config: &Config) -> Result<Recognised, ImportError> {
     if !config.0["auto_map"].is_null() && name != "phi3" {
         return refuse("it brings its own modelling code (`auto_map`)");
     }
-    if !config.0["quantization_config"].is_null() {
+    let quantization = &config.0["quantization_config"];
+    if !(quantization.is_null() || name == "gpt_oss" && quantization["quant_method"] == "mxfp4") {
         return refuse("its weights are already quantised (`quantization_config`)");
     }
     let multimodal = MULTIMODAL.iter().find(|it| it.model_types.contains(&name.as_str()));

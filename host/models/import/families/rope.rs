@@ -12,7 +12,7 @@ const CACHE_STEP: usize = 256;
 /// The RoPE settings of a model, or of one type of its layers.
 pub(super) struct Rope {
     /// The keys that Transformers 5 has under `rope_parameters`.
-    settings: Config,
+    pub settings: Config,
     pub kind: String,
     pub base: f64,
     /// The share of each head that is rotated.
@@ -84,7 +84,7 @@ impl Rope {
                 &["factor", "low_freq_factor", "high_freq_factor"]
             }
             "yarn" => {
-                self.add_yarn(layout)?;
+                self.add_yarn(layout, rotated)?;
                 &["factor", "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"]
             }
             _ => {
@@ -106,9 +106,8 @@ impl Rope {
         Ok((original, self.settings.number("factor", Some(self.context as f64 / original as f64))?))
     }
 
-    fn add_yarn(&self, layout: &mut Layout) -> Result<(), ImportError> {
+    fn add_yarn(&self, layout: &mut Layout, rotated: usize) -> Result<(), ImportError> {
         let (rope, (original, factor)) = (&self.settings, self.extension()?);
-        rope.expect_all(r#"{"beta_fast": 32, "beta_slow": 1, "truncate": true}"#)?;
         if factor < 1.0 {
             return refuse(format!("its YaRN factor is {factor}, which is below 1"));
         }
@@ -123,6 +122,12 @@ impl Rope {
             // ggml multiplies by YaRN's usual magnitude in any case.
             ("rope.scaling.attn_factor", Value::F32((wanted / magnitude(1.0)) as f32)),
         ]);
+        if rope.expect_all(r#"{"beta_fast": 32, "beta_slow": 1, "truncate": true}"#).is_err() {
+            // llama.cpp knows only those values, so a session of ours sets the frequencies itself.
+            let divisors = yarn_divisors(rope, self.base, rotated, original, factor)?;
+            let text = Vec::from_iter(divisors.iter().map(f32::to_string)).join(" ");
+            layout.other_metadata.push(("tapline.yarn_divisors", Value::Text(text)));
+        }
         // Configurations often leave `max_position_embeddings` as it was before the scaling.
         let extended = (original as f64 * factor).min(f64::from(1 << 26)) as usize;
         let context = layout.metadata.iter_mut().filter(|(key, _)| *key == "context_length");
@@ -152,6 +157,27 @@ impl Rope {
         }
         Ok(())
     }
+}
+
+/// Returns the divisor of each RoPE frequency with YaRN. It is 1 for those that turn `beta_fast` times or more over the
+/// original context, and `factor` for those that turn at most `beta_slow` times. Between, the frequencies are blended.
+fn yarn_divisors(rope: &Config, base: f64, head: usize, original: usize, factor: f64) -> Result<Vec<f32>, ImportError> {
+    rope.expect("truncate", &[json!(true), json!(false)])?;
+    let pair_with = |turns: f64| head as f64 / 2.0 * (original as f64 / (turns * TAU)).log(base);
+    let (mut first, mut last) =
+        (pair_with(rope.number("beta_fast", Some(32.0))?), pair_with(rope.number("beta_slow", Some(1.0))?));
+    if rope.flag("truncate", true) {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min(head as f64 - 1.0));
+    if last < first || !first.is_finite() {
+        return refuse("YaRN's `beta_fast` and `beta_slow` leave no range of frequencies to blend");
+    }
+    let divisor = |pair: usize| {
+        let slow = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+        (1.0 / (1.0 - slow + slow / factor)) as f32
+    };
+    Ok((0..head / 2).map(divisor).collect())
 }
 
 /// Returns the divisor of each RoPE frequency in Llama 3: `factor` for slow rotations, 1 for fast ones, and a
