@@ -15,6 +15,7 @@ state.update(
     transposed=weight.T,
     part=weight[1:, 1::2],
     parameter=torch.nn.Parameter(weight.half()),
+    buffer=torch.nn.Buffer(torch.ones(2)),
     scalar=torch.tensor(-1e4, dtype=torch.bfloat16),
     mask=weight > 0,
     byte_mask=(weight > 0).to(torch.uint8),

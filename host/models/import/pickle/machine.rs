@@ -61,6 +61,9 @@ pub enum Global {
     OrderedDict,
     Tensor { has_dtype: bool },
     Parameter,
+    /// Wraps the call for a tensor that has Python attributes, as the buffers of Transformers 5 do.
+    WithAttributes,
+    TensorClass,
     Type(Dtype),
 }
 
@@ -72,6 +75,8 @@ impl Global {
             ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2", _) => Self::Tensor { has_dtype: false },
             ("torch._utils", "_rebuild_tensor_v3", _) => Self::Tensor { has_dtype: true },
             ("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state", _) => Self::Parameter,
+            ("torch._tensor", "_rebuild_from_type_v2", _) => Self::WithAttributes,
+            ("torch", "Tensor", _) => Self::TensorClass,
             ("torch" | "torch.storage", "UntypedStorage", _) => Self::Type(Dtype::U8),
             ("torch" | "torch.cuda", _, Some(&(.., dtype))) => Self::Type(dtype),
             _ => {
@@ -207,6 +212,10 @@ impl Pickle {
         match (function, items) {
             (Global::Tensor { has_dtype }, _) => self.push(Value::Tensor { arguments, has_dtype }),
             (Global::Parameter, &[tensor, ..]) => self.stack.push(tensor),
+            (Global::WithAttributes, &[inner, _class, arguments, _attributes]) => {
+                let &Value::Global(Global::Tensor { has_dtype }) = self.get(inner) else { return Err(malformed()) };
+                self.push(Value::Tensor { arguments, has_dtype });
+            }
             (Global::OrderedDict, []) => self.push(Value::Dict(Vec::new())),
             // Python 2 passes a list of pairs. It is emptied, so that a pickle cannot have it copied many times.
             (Global::OrderedDict, &[list]) => {
