@@ -15,7 +15,7 @@ use super::report::{self, Failure};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A GGUF file, a checkpoint folder, hf:ORG/REPO or hf:ORG/REPO/FILE.gguf
+    /// A GGUF file, a checkpoint folder, ORG/REPO, ORG/REPO:Q4_K_M, a URL on the hub, or ollama:NAME
     model: String,
     /// Its projector, to see whether that takes images or audio
     #[arg(long, value_name = "GGUF")]

@@ -7,6 +7,7 @@ mod html_report;
 mod init;
 mod inspect;
 mod merge;
+mod models;
 mod plugin;
 mod predict;
 mod probe;
@@ -58,6 +59,8 @@ enum Command {
     Export(export::Arguments),
     /// List a model's sizes, and the points and tensors that can be captured
     Inspect(inspect::Arguments),
+    /// List the models that are cached, with their sizes, or remove some
+    Models(models::Arguments),
     /// Start, build and try WebAssembly plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
@@ -101,6 +104,7 @@ pub fn execute(line: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Report(arguments) => html_report::main(arguments),
         Command::Export(arguments) => export::main(&arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),
+        Command::Models(arguments) => models::main(&arguments),
         Command::Plugin(command) => plugin::main(command),
     };
     result.map_or_else(Failure::report, |()| 0)

@@ -3,28 +3,32 @@
 use std::path::{Path, PathBuf};
 
 use super::import::{CheckpointFiles, LocalFolder, peft};
-use super::{Error, Located, OnProgress, Source, Weights, hub, locate};
+use super::{Error, Located, OnProgress, Role, Source, Weights, hub, inventory, locate_as};
 
 /// Finds an adapter for `model`, and imports it if PEFT saved it.
 pub(crate) fn locate_adapter(source: &Source, model: &Source, progress: &OnProgress) -> Result<Located, Error> {
-    if let Some(mut files) = checkpoint_files(source, progress)?
+    if let Some(mut files) = checkpoint_files(source, Role::Adapter, progress)?
         && (matches!(source, Source::Checkpoint(_)) || files.find(peft::SETTINGS)?.is_some())
     {
         let base = base_config(&files.require(peft::SETTINGS)?, model, progress)?;
         let file = peft::cached_gguf(&mut *files, &base, progress)?;
-        return Ok(Located { files: vec![file], projector: None, commit: None });
+        let imported = Located { files: vec![file], projector: None, commit: None };
+        inventory::record(&imported, source, Weights::F32);
+        return Ok(imported);
     }
-    locate(source, Weights::default(), progress)
+    locate_as(Role::Adapter, source, Weights::default(), progress)
 }
 
 fn checkpoint_files<'a>(
     source: &'a Source,
+    role: Role,
     progress: &'a OnProgress,
 ) -> Result<Option<Box<dyn CheckpointFiles + 'a>>, Error> {
     Ok(match source {
         Source::Checkpoint(folder) => Some(Box::new(LocalFolder(folder))),
         Source::Hub { repo, file: None, revision } => {
-            Some(Box::new(hub::Repo::open(repo, revision.as_deref(), progress)?))
+            let hub = hub::Repo::open(repo, revision.as_deref(), progress)?;
+            if hub.is_known_gguf(role) { None } else { Some(Box::new(hub)) }
         }
         _ => None,
     })
@@ -32,7 +36,7 @@ fn checkpoint_files<'a>(
 
 /// Returns the model's `config.json`. A GGUF has none, so it is then that of the model which the adapter names.
 fn base_config(settings: &Path, model: &Source, progress: &OnProgress) -> Result<PathBuf, Error> {
-    let config_of = |source: &Source| match checkpoint_files(source, progress)? {
+    let config_of = |source: &Source| match checkpoint_files(source, Role::Model, progress)? {
         Some(mut files) => files.find("config.json"),
         None => Ok(None),
     };

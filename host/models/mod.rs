@@ -5,6 +5,8 @@ mod cache;
 mod error;
 mod hub;
 mod import;
+pub(crate) mod inventory;
+mod ollama;
 mod progress;
 mod source;
 mod weights;
@@ -12,25 +14,88 @@ mod weights;
 pub(crate) use adapter::locate_adapter;
 pub(crate) use cache::{folder as cache_folder, hex, sha256, sha256_of};
 pub use error::Error;
+pub(crate) use ollama::manifest as ollama_manifest;
 pub use progress::{OnProgress, Progress};
 pub(crate) use source::parts;
 pub use source::{Located, Source};
 pub use weights::Weights;
 
+/// What a source is wanted as, which matters where it holds several files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A model, with its projector if it has one.
+    Model,
+    /// A model whose own projector would not be used, and so need not be downloaded.
+    ModelAlone,
+    Projector,
+    /// A LoRA adapter.
+    Adapter,
+}
+
+impl Role {
+    /// The kind of file wanted. Ollama's layers have the same names.
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Model | Self::ModelAlone => "model",
+            Self::Projector => "projector",
+            Self::Adapter => "adapter",
+        }
+    }
+}
+
 /// Finds a model, downloading and importing it if that has not been done. `weights` matters
 /// only for a checkpoint. Whatever is cached is used without touching the network.
 pub fn locate(source: &Source, weights: Weights, progress: &OnProgress) -> Result<Located, Error> {
-    let gguf = |files| Located { files, projector: None, commit: None };
+    locate_as(Role::Model, source, weights, progress)
+}
+
+pub(crate) fn locate_as(
+    role: Role,
+    source: &Source,
+    weights: Weights,
+    progress: &OnProgress,
+) -> Result<Located, Error> {
+    let gguf = |files, commit| Located { files, projector: None, commit };
+    let recorded = |imported: Located| {
+        inventory::record(&imported, source, weights);
+        imported
+    };
     match source {
-        Source::Gguf(path) => Ok(gguf(source::parts(path))),
-        Source::Checkpoint(folder) => import::cached_gguf(&mut import::LocalFolder(folder), source, weights, progress),
+        Source::Gguf(path) => Ok(gguf(source::parts(path), None)),
+        Source::Checkpoint(folder) => {
+            import::cached_gguf(&mut import::LocalFolder(folder), source, weights, progress).map(recorded)
+        }
+        Source::Ollama(name) => ollama::locate(name, role),
+        Source::HubTag { repo, tag, revision } => {
+            hub::Repo::open(repo, revision.as_deref(), progress)?.chosen_gguf(Some(tag), role, None)
+        }
         Source::Hub { repo, file, revision } => {
             let mut hub = hub::Repo::open(repo, revision.as_deref(), progress)?;
-            let located = match file {
-                Some(file) => gguf(hub.gguf(file)?),
-                None => import::cached_gguf(&mut hub, source, weights, progress)?,
+            let listing = match (file, role) {
+                (Some(file), _) => return Ok(gguf(hub.gguf(file)?, hub.commit())),
+                (None, Role::Projector | Role::Adapter) => return hub.chosen_gguf(None, role, None),
+                _ if hub.is_known_gguf(role) => None,
+                // Importing comes first, so that a checkpoint never needs the hub's list of files, which a mirror may lack.
+                _ => match import::cached_gguf(&mut hub, source, weights, progress) {
+                    Ok(imported) => return Ok(recorded(Located { commit: hub.commit(), ..imported })),
+                    Err(error) => Some(hub.listing_of_only_ggufs().ok_or(error)?),
+                },
             };
-            Ok(Located { commit: hub.commit(), ..located })
+            if weights != Weights::default() {
+                return Err(Error::Source(format!("{source} holds only GGUFs, so `weights` does not apply")));
+            }
+            hub.chosen_gguf(None, role, listing)
         }
+    }
+}
+
+/// Whether a model that has been located was imported. The name of a repository alone does not tell.
+pub(crate) fn was_imported(source: &Source) -> bool {
+    match source {
+        Source::Hub { repo, file: None, revision } => {
+            let quiet: OnProgress = std::sync::Arc::new(|_| {});
+            !hub::Repo::open(repo, revision.as_deref(), &quiet).is_ok_and(|hub| hub.is_known_gguf(Role::Model))
+        }
+        _ => source.is_checkpoint(),
     }
 }

@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use super::model::ModelChoice;
 use super::records::STANDARD_INPUT;
 use super::spec::{List, Point, SelectorSpec, Shape, Spec, StageSpec};
+use crate::models::{self, Source};
 
 /// Keys that hold users' own data, in which a null means something.
 const DATA: [&str; 5] = ["config", "items", "tools", "variables", "json_schema"];
@@ -16,11 +17,16 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
     let absolute = |path: &Path| std::path::absolute(base.join(path)).unwrap_or_else(|_| base.join(path));
     let fix_text = |path: &mut String| *path = absolute(path.as_ref()).to_string_lossy().into_owned();
     let fix = |path: &mut Option<PathBuf>| *path = path.as_deref().map(absolute);
+    // A name such as `gpt2` is written out, so that it means the same in any folder.
+    let fix_source = |written: &mut String, source: &Source| match source.is_path() {
+        true => fix_text(written),
+        false => *written = source.to_string(),
+    };
 
     let mut spec = spec.clone();
-    *spec.model.weights = model.source.is_checkpoint().then(|| spec.model.weights.unwrap_or_default());
+    *spec.model.weights = models::was_imported(&model.source).then(|| spec.model.weights.unwrap_or_default());
     let mut adapters = spec.model.adapters();
-    adapters.iter_mut().filter(|it| !it.source.starts_with("hf:")).for_each(|it| fix_text(&mut it.source));
+    adapters.iter_mut().zip(&model.lora).for_each(|(written, lora)| fix_source(&mut written.source, &lora.source));
     *spec.model.lora =
         (!adapters.is_empty()).then(|| Shape::List(List(adapters.into_iter().map(Shape::Map).collect())));
     for steering in spec.steer.values_mut() {
@@ -32,8 +38,9 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
         steering.tokens.get_or_insert(Shape::Scalar(SelectorSpec::All));
     }
     let draft = spec.generate.as_mut().and_then(|generate| generate.draft.as_mut()?.source.as_mut());
-    let models = [&mut spec.model.source].into_iter().chain(&mut *spec.model.projector).chain(draft);
-    models.filter(|source| !source.starts_with("hf:")).for_each(fix_text);
+    draft.into_iter().zip(&model.helper).for_each(|(written, helper)| fix_source(written, &helper.source));
+    spec.model.projector.iter_mut().zip(&model.projector).for_each(|(written, source)| fix_source(written, source));
+    fix_source(&mut spec.model.source, &model.source);
 
     for item in spec
         .prompts

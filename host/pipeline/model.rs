@@ -5,7 +5,9 @@ use super::problem::Problem;
 use super::sources::Folder;
 use super::spec::{self, BoundsSpec, LoraSpec, ModelSpec, NumberOr};
 use crate::llama::{GpuLayers, Lora, Model, ModelOptions, Projector, ProjectorOptions};
-use crate::models::{Source, Weights};
+use crate::models::{self, Source, Weights};
+
+const WITH_GGUF: &str = "with a GGUF, which runs with the weights it has";
 
 /// Which model a pipeline wants, and how it is loaded.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -61,10 +63,20 @@ pub struct Companions {
 }
 
 fn source(written: &str, folder: Folder, at: &Cursor) -> Result<Source, Problem> {
+    // A path that appears later takes the place of any other name.
     if !written.starts_with("hf:") {
         folder.sources.note_model(&folder.path.join(written));
     }
-    at.check(Source::parse(written, folder.path))
+    let source = at.check(Source::parse(written, folder.path))?;
+    if let Source::Ollama(name) = &source {
+        models::ollama_manifest(name).iter().for_each(|manifest| folder.sources.note(manifest));
+    }
+    Ok(source)
+}
+
+/// Refuses `weights` for a repository that has turned out to hold a GGUF.
+pub fn check_weights(choice: &ModelChoice, is_written: bool, at: &Cursor) {
+    at.forbid(&[("weights", is_written && !models::was_imported(&choice.source))], WITH_GGUF);
 }
 
 /// Checks the keys that a draft model has too. If `source` has a problem, the result names no file.
@@ -78,7 +90,7 @@ pub fn basic_choice(
     let at_source = at.key("source");
     let found = if at_source.has_problem() { None } else { at.keep(source(written, folder, &at_source)) };
     let is_gguf = found.as_ref().is_some_and(|source| !source.is_checkpoint());
-    at.forbid(&[("weights", weights.is_some() && is_gguf)], "with a GGUF, which runs with the weights it has");
+    at.forbid(&[("weights", weights.is_some() && is_gguf)], WITH_GGUF);
     let mut choice = ModelChoice::new(found.unwrap_or(Source::Gguf(Default::default())));
     choice.weights = weights.map(Into::into).unwrap_or_default();
     choice.options.gpu_layers = match gpu_layers {
@@ -99,7 +111,7 @@ pub fn choice(spec: &ModelSpec, folder: Folder, at: &Cursor) -> ModelChoice {
         at.keep(choice.place(names.as_slice()).map_err(|problem| at.key("device").place(problem)));
     }
     let gguf = |written: &str, at: &Cursor, message: &str, help: &str| match source(written, folder, at)? {
-        source if source.is_checkpoint() => Err(at.problem(message).help(help)),
+        Source::Checkpoint(_) => Err(at.problem(message).help(help)),
         source => Ok(source),
     };
     let adapter = |(index, LoraSpec { source, scale })| {

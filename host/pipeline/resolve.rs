@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 
 use super::cursor::Cursor;
 use super::load::Pipeline;
-use super::model::Companions;
+use super::model::{Companions, check_weights};
 use super::problem::{Problem, Problems};
 use super::sources::Folder;
 use super::{capture, draft, generate, manifest, prompts, session, steer};
@@ -56,14 +56,20 @@ impl Pipeline {
     pub(crate) fn resolve_model(&self, model: &Model) -> Result<Json, Problem> {
         Problems::first(|problems| {
             let at = Cursor::new(&self.root, problems);
-            self.check_architecture(model, &at);
+            self.check_model(model, &at);
             session::options(&self.spec.session, model, None, &at.key("session"));
             let record = manifest::record(&self.spec, self.model(), self.folder().path);
             Ok(serde_json::json!({"model": record["model"], "session": record["session"]}))
         })
     }
 
-    fn check_architecture(&self, model: &Model, root: &Cursor) {
+    /// Checks the keys that can only be judged once the model has been found.
+    fn check_model(&self, model: &Model, root: &Cursor) {
+        check_weights(self.model(), self.spec.model.weights.is_some(), &root.key("model"));
+        let draft = self.spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());
+        if let Some((helper, draft)) = self.model().helper.as_ref().zip(draft) {
+            check_weights(helper, draft.weights.is_some(), &root.key("generate").key("draft"));
+        }
         if let Some(expected) = &*self.spec.model.architecture {
             root.keep(root.key("model").key("architecture").check(model.require_architecture(expected)));
         }
@@ -79,7 +85,7 @@ impl Pipeline {
         let (spec, at) = (&self.spec, Cursor::new(&self.root, problems));
         let sources = self.folder().sources.branch();
         let folder = Folder { sources: &sources, ..self.folder() };
-        self.check_architecture(model, &at);
+        self.check_model(model, &at);
         let graph = at.key("model").key("source").check(model.graph())?;
         let (at_generate, at_prompts) = (at.key("generate"), at.key("prompts"));
         let draft = spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());

@@ -148,9 +148,11 @@ impl Sources {
         }
         self.note(&path.join("config.json"));
         let is_read = |file: &PathBuf| {
-            ["json", "safetensors", "bin", "jinja"].iter().any(|it| file.extension() == Some(it.as_ref()))
+            let endings = [".json", ".safetensors", ".jinja", ".bin", ".model", "vocab.txt", "merges.txt"];
+            endings.iter().any(|ending| file.to_string_lossy().ends_with(ending))
         };
-        let files = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+        let folders = [path.to_owned(), path.join("additional_chat_templates")];
+        let files = folders.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
         files.filter(is_read).for_each(|file| self.note(&file));
     }
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::Error;
 use crate::llama::{Lora, Model, ModelOptions, Projector, ProjectorOptions};
-use crate::models::{self, Located, OnProgress, Source};
+use crate::models::{self, Located, OnProgress, Role, Source};
 use crate::output::{FileInfo, ModelInfo};
 use crate::pipeline::{Companions, ModelChoice};
 
@@ -65,14 +65,17 @@ impl ModelCache {
         before_load: &mut dyn FnMut(),
     ) -> Result<LoadedModel, Error> {
         let (clock, mut claims, mut companions) = (Instant::now(), Vec::new(), Companions::default());
-        let (model, located, sha256, lora) = self.model(choice, progress, &mut claims, before_load)?;
+        let takes_own_projector = cfg!(feature = "media") && choice.projector.is_none();
+        let role = if takes_own_projector { Role::Model } else { Role::ModelAlone };
+        let (model, located, sha256, lora) = self.model(role, choice, progress, &mut claims, before_load)?;
         model.graph()?;
         #[cfg(feature = "python")]
         let path = std::path::absolute(located.path()).unwrap_or_else(|_| located.path().to_owned());
         let mut info = ModelInfo { lora, ..ModelInfo::new(&model, choice.source.to_string(), located.commit, sha256) };
 
         let source = choice.projector.as_ref();
-        let named = source.map(|source| models::locate(source, choice.weights, progress)).transpose()?;
+        let named =
+            source.map(|source| models::locate_as(Role::Projector, source, choice.weights, progress)).transpose()?;
         if let Some(path) = named.map(|located| located.path().to_owned()).or(located.projector) {
             let sha256 = models::sha256(std::slice::from_ref(&path))?;
             let key = (sha256.clone(), info.hashes().concat(), self.options(choice), choice.projector_options.clone());
@@ -88,7 +91,7 @@ impl ModelCache {
             if choice.options.devices.is_empty() {
                 choice.options.devices = model.gpus().into_iter().map(|gpu| gpu.name).collect();
             }
-            let (helper, _, sha256, _) = self.model(&choice, progress, &mut claims, before_load)?;
+            let (helper, _, sha256, _) = self.model(Role::ModelAlone, &choice, progress, &mut claims, before_load)?;
             (companions.helper, info.draft) =
                 (Some(helper), Some(FileInfo { source: choice.source.to_string(), sha256 }));
         }
@@ -120,12 +123,13 @@ impl ModelCache {
 
     fn model(
         &self,
+        role: Role,
         choice: &ModelChoice,
         progress: &OnProgress,
         claims: &mut Vec<Claim>,
         before_load: &mut dyn FnMut(),
     ) -> Result<(Model, Located, String, Vec<FileInfo>), Error> {
-        let located = models::locate(&choice.source, choice.weights, progress)?;
+        let located = models::locate_as(role, &choice.source, choice.weights, progress)?;
         let (sha256, mut options) = (models::sha256(&located.files)?, self.options(choice));
         let (mut key, mut adapters) = ((sha256.clone(), options.clone()), Vec::new());
         for Lora { source, scale } in &choice.lora {

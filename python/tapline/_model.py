@@ -38,8 +38,9 @@ def load(
 ) -> "Model":
     """Loads a model, after downloading and importing it if need be.
 
-    `source` is `hf:ORG/REPO`, a GGUF file or a checkpoint's folder. The other arguments are a pipeline's keys under
-    `model`, such as `weights` and `device`, and its `session`.
+    `source` is `ORG/REPO`, `ORG/REPO:Q4_K_M` or a URL on the Hugging Face hub, `ollama:NAME`, a GGUF file or a
+    checkpoint's folder. The other arguments are a pipeline's keys under `model`, such as `weights` and `device`, and
+    its `session`.
     """
     described = Arguments().convert({"model": {"source": source, **keys}, "session": session or {}}, "")
     return Model(Job(_native.load(to_json(described)), Bar(None) if progress else None).result())

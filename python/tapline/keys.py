@@ -37,7 +37,7 @@ class Bounds(TypedDict, total=False):
 
 class Model(TypedDict, total=False):
     source: Required[str | PathLike[str]]
-    """A GGUF, a checkpoint folder, `hf:ORG/REPO` or `hf:ORG/REPO/FILE.gguf`. `@REVISION` pins a hub model."""
+    """A GGUF, a checkpoint folder, `hf:ORG/REPO[:Q4_K_M][@REVISION]`, a URL on the hub, or `ollama:NAME`."""
     weights: Literal["f32", "f16", "q8_0"] | None
     """How a checkpoint is imported. Default: `f16`."""
     gpu_layers: Literal["all", "auto"] | int | None

@@ -228,7 +228,7 @@ fn the_hubs_variables_are_honoured_and_its_refusals_explained() {
     let (mut work, hub) = hub_with_ggufs();
     let refused = |work: &Work, name| work.refused(1, PIPELINE, &[&format!("model.source=hf:org/{name}")]);
     assert_mentions(&refused(&work, "repo/other.gguf"), &["other.gguf", "no such file"]);
-    assert_mentions(&refused(&work, "repo"), &["hf:org/repo/FILE.gguf"]);
+    assert_mentions(&work.refused(2, PIPELINE, &["model.source=hf:org/repo"]), &["hf:org/repo:tiny"]);
     assert_mentions(&refused(&work, "gated/tiny.gguf"), &["HF_TOKEN"]);
     work.write("hf/token", "secret\n");
     work.run(PIPELINE, &["model.source=hf:org/private/tiny.gguf"]);

@@ -46,6 +46,7 @@ mod sampling;
 mod shards;
 #[cfg(target_os = "linux")]
 mod slurm;
+mod sources;
 mod steering;
 mod support;
 mod sweep;

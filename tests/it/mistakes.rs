@@ -96,7 +96,7 @@ fn overrides() {
         "model.weights",
         "model.weights=f32",
         "model.architecture=gpt2",
-        "model.source=some-org/some-model",
+        "model.source=some-org/some-model/q4.gguf",
         "model.source=hf:some-org/../model",
         "model.gpu_layers=many",
         "capture.x.layers.4=1",

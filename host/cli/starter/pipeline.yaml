@@ -4,7 +4,7 @@
 version: 1
 
 model:
-  # A GGUF file, a checkpoint folder, hf:ORG/REPO or hf:ORG/REPO/FILE.gguf. This one is a 270 MB download.
+  # A GGUF file, a checkpoint folder, hf:ORG/REPO, hf:ORG/REPO:Q4_K_M or ollama:NAME. This one is a 270 MB download.
   source: hf:HuggingFaceTB/SmolLM2-135M-Instruct
 
 prompts:

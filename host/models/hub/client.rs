@@ -9,7 +9,7 @@ use reqwest::header::{ETAG, HeaderMap, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::redirect::Policy;
 use reqwest::{StatusCode, Url};
 
-use super::settings;
+use super::{name, settings};
 
 /// The seconds to wait before each retry. The request fails after the last.
 const DELAYS: [u64; 5] = [1, 2, 4, 8, 8];
@@ -17,6 +17,14 @@ const DELAYS: [u64; 5] = [1, 2, 4, 8, 8];
 const LONGEST_WAIT: u64 = 600;
 /// The hub's CDN refuses to send over 50 GB in one answer.
 const LONGEST_RANGE: u64 = 10 << 30;
+/// The most bytes that are read of a list of files.
+const LONGEST_LISTING: u64 = 64 << 20;
+
+/// The files of a repository at one commit.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
+}
 
 /// The hub's metadata for one file.
 pub struct RemoteFile {
@@ -75,14 +83,7 @@ pub struct Client {
 impl Client {
     /// Asks for a file's commit, ETag and size, with retries.
     pub fn metadata(&self, repo: &str, revision: &str, file: &str) -> Result<RemoteFile, FetchError> {
-        // The redirect to the CDN carries the metadata, so it is not followed. A renamed repository redirects
-        // within the hub.
-        let within_hub = Policy::custom(|attempt| match attempt.previous() {
-            [first, rest @ ..] if rest.len() < 10 && first.origin() == attempt.url().origin() => attempt.follow(),
-            _ => attempt.stop(),
-        });
-        let (client, url) =
-            (get_or_build(&self.metadata_client, within_hub, "HF_HUB_ETAG_TIMEOUT")?, url(repo, revision, file)?);
+        let (client, url) = (self.metadata_client()?, file_url(repo, revision, file)?);
         let mut retries = Retries::default();
         let response = loop {
             match send(client.head(url.clone())) {
@@ -103,6 +104,41 @@ impl Client {
         Ok(RemoteFile { commit, etag: etag.to_owned(), size: size.and_then(|size| size.parse().ok()) })
     }
 
+    /// Asks for a revision's commit and the paths of all its files, with retries.
+    pub fn listing(&self, repo: &str, revision: &str) -> Result<Listing, FetchError> {
+        let url = url(["api", "models"].into_iter().chain(repo.split('/')).chain(["revision", revision]))?;
+        let (client, mut retries) = (self.metadata_client()?, Retries::default());
+        let attempt = || {
+            let mut body = Vec::new();
+            let read = send(client.get(url.clone()))?.take(LONGEST_LISTING).read_to_end(&mut body);
+            read.map(|_| body).map_err(|error| FetchError::transient(&error))
+        };
+        let answer: serde_json::Value = loop {
+            match attempt() {
+                Ok(body) => break serde_json::from_slice(&body).unwrap_or_default(),
+                Err(failure) => retries.wait("the list of files", failure)?,
+            }
+        };
+        let commit = answer["sha"].as_str().filter(|commit| is_file_name(commit));
+        let (commit, files) = commit.zip(answer["siblings"].as_array()).ok_or_else(|| {
+            FetchError::Permanent(
+                "the answer lists no files, so it is not the hub's; check HF_ENDPOINT and any proxy".into(),
+            )
+        })?;
+        let files = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(|file| name::is_plain(file));
+        Ok(Listing { commit: commit.to_owned(), files: files.map(str::to_owned).collect() })
+    }
+
+    fn metadata_client(&self) -> Result<&blocking::Client, FetchError> {
+        // The redirect to the CDN carries the metadata, so it is not followed. A renamed repository redirects
+        // within the hub.
+        let within_hub = Policy::custom(|attempt| match attempt.previous() {
+            [first, rest @ ..] if rest.len() < 10 && first.origin() == attempt.url().origin() => attempt.follow(),
+            _ => attempt.stop(),
+        });
+        get_or_build(&self.metadata_client, within_hub, "HF_HUB_ETAG_TIMEOUT")
+    }
+
     /// Asks once for a file's bytes from `start`. Returns the offset at which the answer begins, and the answer.
     pub fn bytes(
         &self,
@@ -112,7 +148,7 @@ impl Client {
         start: u64,
     ) -> Result<(u64, impl Read + use<>), FetchError> {
         let client = get_or_build(&self.download_client, Policy::default(), "HF_HUB_DOWNLOAD_TIMEOUT")?;
-        let mut request = client.get(url(repo, &remote.commit, file)?);
+        let mut request = client.get(file_url(repo, &remote.commit, file)?);
         if let Some(size) = remote.size.filter(|&size| start > 0 || size > LONGEST_RANGE) {
             request = request.header(RANGE, format!("bytes={start}-{}", size.min(start + LONGEST_RANGE) - 1));
         }
@@ -146,11 +182,14 @@ fn get_or_build<'a>(
     Ok(cell.get_or_init(|| client))
 }
 
-fn url(repo: &str, revision: &str, file: &str) -> Result<Url, FetchError> {
+fn file_url(repo: &str, revision: &str, file: &str) -> Result<Url, FetchError> {
+    url(repo.split('/').chain(["resolve", revision]).chain(file.split('/')))
+}
+
+fn url<'a>(parts: impl Iterator<Item = &'a str>) -> Result<Url, FetchError> {
     let wrong = || FetchError::Permanent("HF_ENDPOINT is no URL such as https://host".into());
     let mut url =
         Url::parse(&settings::endpoint()).ok().filter(|url| url.scheme().starts_with("http")).ok_or_else(wrong)?;
-    let parts = repo.split('/').chain(["resolve", revision]).chain(file.split('/'));
     url.path_segments_mut().map_err(|()| wrong())?.pop_if_empty().extend(parts);
     Ok(url)
 }
@@ -176,7 +215,8 @@ fn send(mut request: RequestBuilder) -> Result<Response, FetchError> {
             FetchError::Permanent("the repository is gated; accept its terms on the hub, and set HF_TOKEN".into())
         }
         (_, Some("RepoNotFound")) | (401, _) | (403, None) => FetchError::Permanent(format!(
-            "the repository does not exist, or is private or gated; check its name, and set HF_TOKEN ({cause})"
+            "the repository does not exist, or is private or gated; check its name, and set HF_TOKEN. \
+             If you meant a folder, check its path ({cause})"
         )),
         (404, Some("EntryNotFound")) => FetchError::NotFound { commit: commit(headers) },
         (404, None) => FetchError::NotFound { commit: None },

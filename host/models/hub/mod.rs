@@ -1,7 +1,12 @@
 //! Gets the files of a repository on the Hugging Face hub, through the cache that `huggingface_hub` also uses.
 
+mod choose;
 mod client;
 mod download;
+mod downloads;
+mod ggufs;
+pub(super) mod name;
+mod removal;
 mod settings;
 mod store;
 
@@ -9,9 +14,12 @@ use std::path::{Path, PathBuf};
 
 use self::client::{Client, FetchError, RemoteFile};
 use self::download::Download;
-use self::store::HubCache;
+pub(super) use self::downloads::downloads;
+pub(super) use self::store::HubCache;
 use super::import::CheckpointFiles;
 use super::{Error, OnProgress, cache, source};
+
+const NOT_CACHED: &str = "it is not cached, and HF_HUB_OFFLINE is set";
 
 pub(super) struct Repo<'a> {
     name: &'a str,
@@ -19,6 +27,8 @@ pub(super) struct Repo<'a> {
     /// Set by the first file, so that all come from one commit even if the branch moves.
     commit: Option<String>,
     first_file: String,
+    /// Whether a request has failed, other than for a missing file.
+    has_failed: bool,
     client: Client,
     store: HubCache,
     progress: &'a OnProgress,
@@ -28,7 +38,16 @@ impl<'a> Repo<'a> {
     pub fn open(name: &'a str, revision: Option<&'a str>, progress: &'a OnProgress) -> Result<Self, Error> {
         let cache = settings::cache().ok_or_else(|| Error::Source("there is no cache folder; set HF_HOME".into()))?;
         let (revision, store) = (revision.unwrap_or("main"), HubCache::new(&cache, name));
-        Ok(Self { name, revision, commit: None, first_file: String::new(), client: Client::default(), store, progress })
+        Ok(Self {
+            name,
+            revision,
+            commit: None,
+            first_file: String::new(),
+            has_failed: false,
+            client: Client::default(),
+            store,
+            progress,
+        })
     }
 
     pub fn commit(self) -> Option<String> {
@@ -46,14 +65,12 @@ impl<'a> Repo<'a> {
         Some(cache::folder(kind).ok()?.join(format!("{}--{revision}--{file}", self.name).replace('/', "--")))
     }
 
-    /// Pins a commit at which `file` is cached, if there is one. The commit that tapline used before comes first,
+    /// Returns a commit at which `file` is cached, if there is one. The commit that tapline used before comes first,
     /// since `huggingface_hub` moves the shared cache's ref whenever it fetches.
-    fn use_cached_commit(&mut self, file: &str) {
+    fn cached_commit(&self, file: &str) -> Option<String> {
         let first_used = self.own_marker("commits", self.revision, file).and_then(|marker| store::read_commit(&marker));
         let known = [first_used, self.store.commit_of(self.revision), Some(self.revision.to_owned())];
-        if let Some(commit) = known.into_iter().flatten().find(|commit| self.store.path(commit, file).exists()) {
-            self.pin_commit(commit, file);
-        }
+        known.into_iter().flatten().find(|commit| self.store.path(commit, file).exists())
     }
 
     fn pin_commit(&mut self, commit: String, file: &str) {
@@ -126,8 +143,10 @@ impl<'a> Repo<'a> {
 
 impl CheckpointFiles for Repo<'_> {
     fn find(&mut self, file: &str) -> Result<Option<PathBuf>, Error> {
-        if self.commit.is_none() {
-            self.use_cached_commit(file);
+        if self.commit.is_none()
+            && let Some(commit) = self.cached_commit(file)
+        {
+            self.pin_commit(commit, file);
         }
         match self.commit.as_ref().map(|commit| self.store.path(commit, file)).filter(|path| path.exists()) {
             Some(path) if !store::looks_like_error_page(&path) => return Ok(Some(path)),
@@ -147,7 +166,10 @@ impl CheckpointFiles for Repo<'_> {
                 Ok(None)
             }
             Err(FetchError::NotFound { commit: None }) => self.confirm_absence(file).map(|()| None),
-            Err(FetchError::Transient { cause, .. } | FetchError::Permanent(cause)) => Err(self.failure(file, cause)),
+            Err(FetchError::Transient { cause, .. } | FetchError::Permanent(cause)) => {
+                self.has_failed = true;
+                Err(self.failure(file, cause))
+            }
         }
     }
 
@@ -164,7 +186,7 @@ impl CheckpointFiles for Repo<'_> {
 
     fn missing(&self, file: &str) -> Error {
         let cause = match file {
-            _ if settings::is_offline() => "it is not cached, and HF_HUB_OFFLINE is set".to_owned(),
+            _ if settings::is_offline() => NOT_CACHED.to_owned(),
             "config.json" => {
                 format!(
                     "there is no such file, repository or revision; to use a GGUF, write hf:{}/FILE.gguf",

@@ -4,13 +4,16 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use walkdir::WalkDir;
+
 use super::client::{RemoteFile, is_file_name};
 
 /// No error page is this large.
 const LARGEST_PAGE: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct HubCache {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     locks: PathBuf,
 }
 
@@ -18,6 +21,32 @@ impl HubCache {
     pub fn new(cache: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
         Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    /// The names of the models' repositories in a cache.
+    pub fn repos(cache: &Path) -> Vec<String> {
+        names_in(cache).iter().filter_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1))).collect()
+    }
+
+    /// The commits that have a snapshot.
+    pub fn commits(&self) -> Vec<String> {
+        names_in(&self.folder.join("snapshots"))
+    }
+
+    /// The branches and tags whose commits are known.
+    pub fn revisions(&self) -> Vec<String> {
+        paths_in(&self.folder.join("refs"))
+    }
+
+    /// The cached files of a commit, by their paths in the repository.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        paths_in(&self.folder.join("snapshots").join(commit))
+    }
+
+    /// The blobs whose downloads have not ended.
+    pub fn unfinished(&self) -> Vec<PathBuf> {
+        let blobs = files_under(&self.folder.join("blobs")).into_iter();
+        blobs.filter(|blob| blob.extension().is_some_and(|it| it == "incomplete")).collect()
     }
 
     /// The commit that a branch or a tag had when it was last fetched.
@@ -63,6 +92,22 @@ impl HubCache {
             .make_in(folder, |new| std::os::unix::fs::symlink(&target, new).or_else(|_| copy(new)));
         Ok(made?.into_temp_path().persist(&path)?)
     }
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// Every file and link at any depth, in order.
+pub fn files_under(folder: &Path) -> Vec<PathBuf> {
+    let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter().flatten();
+    entries.filter(|entry| !entry.file_type().is_dir()).map(|entry| entry.into_path()).collect()
+}
+
+/// Like [`files_under`], relative to the folder.
+fn paths_in(folder: &Path) -> Vec<String> {
+    files_under(folder).iter().filter_map(|file| Some(file.strip_prefix(folder).ok()?.to_str()?.to_owned())).collect()
 }
 
 pub fn read_commit(path: &Path) -> Option<String> {

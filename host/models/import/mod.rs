@@ -69,6 +69,11 @@ fn unsupported(mut reason: String, source: &Source, weights: Weights) -> Error {
     }
 }
 
+/// Whether the importer knows the model that a config.json describes.
+pub(super) fn accepts(config: &Path) -> bool {
+    read_json(config).is_ok_and(|json| families::recognise(&Config(json)).is_ok())
+}
+
 fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgress) -> Result<Located, ImportError> {
     if files.find("config.json")?.is_none() && files.find(peft::SETTINGS)?.is_some() {
         let advice = "give it as `model.lora`, with the model that it was trained on as `model.source`";

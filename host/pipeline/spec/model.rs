@@ -9,7 +9,7 @@ use super::lenient::{List, Opt};
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSpec {
-    /// A GGUF, a checkpoint folder, `hf:ORG/REPO` or `hf:ORG/REPO/FILE.gguf`. `@REVISION` pins a hub model.
+    /// A GGUF, a checkpoint folder, `hf:ORG/REPO[:Q4_K_M][@REVISION]`, a URL on the hub, or `ollama:NAME`.
     pub source: String,
     /// How a checkpoint is imported. Default: `f16`.
     pub weights: Opt<Weights>,

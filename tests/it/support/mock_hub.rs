@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Work;
@@ -33,7 +34,7 @@ struct State {
     requests: Vec<String>,
 }
 
-/// Serves a folder as every revision of `org/repo`, and as any other repository to the token `secret`.
+/// Serves a folder as every revision of `org/repo` and `repo`, and as any other repository to the token `secret`.
 /// As on the real hub, a large file is a redirect to another host.
 pub struct Hub(Arc<Mutex<State>>);
 
@@ -77,12 +78,21 @@ pub fn etag(path: &Path) -> String {
     Sha256::digest(fs::read(path).unwrap()).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+fn listing(folder: &Path, commit: &str) -> Vec<u8> {
+    let files =
+        walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().flatten().filter(|it| it.path().is_file());
+    let files = files.map(|file| json!({"rfilename": file.path().strip_prefix(folder).unwrap()}));
+    json!({"sha": commit, "siblings": Vec::from_iter(files)}).to_string().into_bytes()
+}
+
 fn answer(state: &Mutex<State>, mut stream: TcpStream, redirect: Option<&str>) {
     let lines =
         Vec::from_iter(BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
     let [method, url, ..] = Vec::from_iter(lines[0].split(' '))[..] else { return };
-    let [_, _, name, _, revision, file] = Vec::from_iter(url.splitn(6, '/'))[..] else { return };
+    let listed = url.strip_prefix("/api/models").and_then(|rest| rest.split_once("/revision/"));
+    let Some((repo, rest)) = listed.or_else(|| url.split_once("/resolve/")) else { return };
+    let (name, (revision, file)) = (repo.rsplit('/').next().unwrap(), rest.split_once('/').unwrap_or((rest, "")));
     let mut state = state.lock().unwrap();
     let (path, commit) =
         (state.folder.join(file), if revision.len() == 40 { revision.to_owned() } else { state.head.clone() });
@@ -103,6 +113,7 @@ fn answer(state: &Mutex<State>, mut stream: TcpStream, redirect: Option<&str>) {
         (Some(Fault::Page(status, headers)), _) => (status, headers.to_owned(), b"<html>Sorry</html>".to_vec()),
         _ if !is_allowed => (401, "X-Error-Code: RepoNotFound\r\n".into(), Vec::new()),
         _ if revision == "none" => (404, "X-Error-Code: RevisionNotFound\r\n".into(), Vec::new()),
+        _ if listed.is_some() => (200, String::new(), listing(&path, &commit)),
         (_, None) => (404, format!("X-Error-Code: EntryNotFound\r\nX-Repo-Commit: {commit}\r\n"), Vec::new()),
         (_, Some(bytes)) => {
             let (about, size) = (format!("X-Repo-Commit: {commit}\r\nX-Xet-Hash: 00\r\n"), bytes.len());

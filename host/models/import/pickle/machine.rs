@@ -59,7 +59,9 @@ pub enum Value {
 #[derive(Clone, Copy)]
 pub enum Global {
     OrderedDict,
-    Tensor { has_dtype: bool },
+    Tensor {
+        has_dtype: bool,
+    },
     Parameter,
     /// Wraps the call for a tensor that has Python attributes, as the buffers of Transformers 5 do.
     WithAttributes,
