@@ -62,6 +62,7 @@ pub use tap::{Flow, Pass, Phase, Tap, observe};
 pub use tensor::{Node, Op, Rows, Tensor};
 pub(crate) use transfer::Later;
 pub use vocab::Special;
+pub(crate) use vocab::{Control, Encoder, Roles, template_beside};
 #[cfg(feature = "python")]
 pub(crate) use weights::StoredWeight;
 

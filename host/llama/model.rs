@@ -11,7 +11,7 @@ use super::arithmetic::Attention;
 use super::device::Device;
 use super::gelu::Gelu;
 use super::placement::{Placement, WeightSizes};
-use super::vocab::Vocab;
+use super::vocab::{Vocab, template_beside};
 use super::{Arithmetic, Draft, Drafter, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
 
 /// How many layers to place on a GPU.
@@ -177,8 +177,8 @@ impl Model {
 
     /// The text of the model's chat template. A few models have a second one for use with tools.
     pub fn chat_template(&self, with_tools: bool) -> Option<String> {
-        let for_tools = self.metadata("tokenizer.chat_template.tool_use").filter(|_| with_tools);
-        for_tools.or_else(|| self.metadata("tokenizer.chat_template"))
+        let find = |key| self.metadata(key).or_else(|| std::fs::read_to_string(template_beside(self.path(), key)).ok());
+        find("tokenizer.chat_template.tool_use").filter(|_| with_tools).or_else(|| find("tokenizer.chat_template"))
     }
 
     /// Architecture, size class and weight type in a few words.
@@ -324,7 +324,7 @@ impl std::fmt::Debug for Model {
 
 /// # Safety
 /// The model is live.
-unsafe fn metadata(model: *const sys::llama_model, key: &str) -> Option<String> {
+pub(super) unsafe fn metadata(model: *const sys::llama_model, key: &str) -> Option<String> {
     let key = CString::new(key).ok()?;
     // SAFETY: the call writes at most `size` bytes, as `snprintf` does.
     formatted(|buffer, size| unsafe { sys::llama_model_meta_val_str(model, key.as_ptr(), buffer, size) })

@@ -54,6 +54,7 @@ impl Builder {
         let spell =
             |&token: &Token| if token == MEDIA_TOKEN { Ok(MEDIA_MARKER.as_bytes()) } else { self.model.piece(token) };
         let traced = offsets::trace(&text, tokens.iter().map(spell).collect::<Result<Vec<_>, _>>()?);
+        let traced = traced.or_else(|| self.model.offsets(&text, &tokens));
         let (tokens, sources) = self.expand(&tokens);
         let kept = self.fit(tokens.len(), before.len() + after.len())?;
         if tokens.iter().enumerate().any(|(index, &token)| token == MEDIA_TOKEN && !kept.contains(&index)) {

@@ -41,9 +41,9 @@ fn what_is_not_understood_is_refused_with_the_converters_command() {
         ("config.json", &["mlp_bias"], json!(false), "bias` has no place"),
         ("config.json", &["num_hidden_layers"], json!(4), "lacks the tensor `layers.3."),
         ("config.json", &["intermediate_size"], json!(65), "config.json implies [65, 32]"),
-        ("tokenizer.json", &["pre_tokenizer"], json!({"type": "Whitespace"}), "its pre-tokenizer"),
-        ("tokenizer.json", &["normalizer"], json!({"type": "NFC"}), "normalises text"),
-        ("tokenizer.json", &["decoder"], json!({"type": "Metaspace"}), "not a byte-level BPE"),
+        ("tokenizer.json", &["pre_tokenizer"], json!({"type": "Novel"}), "its tokenizer cannot be read"),
+        ("tokenizer.json", &["post_processor"], json!({"type": "Novel"}), "its post-processor \"Novel\""),
+        ("tokenizer.json", &["model", "end_of_word_suffix"], json!("</w>"), "a BPE with `end_of_word_suffix`"),
     ];
     for (file, keys, value, reason) in cases {
         let work = with_checkpoint();

@@ -96,6 +96,7 @@ impl Grammar {
         backend::enter();
         // SAFETY: the strings outlive the call, which copies them, and the result is new.
         unsafe { RawSampler::new(shim::tl_sampler_grammar(model.raw_vocab(), gbnf.as_ptr(), root.as_ptr(), pattern)) }
+            .map(|sampler| sampler.with_ends(&model.vocab().misread_ends))
             .map_err(|cause| format!("the grammar is not valid: {cause}"))
     }
 

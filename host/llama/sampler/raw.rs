@@ -2,10 +2,11 @@
 
 use std::ptr::NonNull;
 
+use crate::llama::vocab::MisreadEnds;
 use crate::llama::{Model, Token, backend, shim, sys};
 
 /// A llama.cpp sampler. Its owner must keep the model alive, since some samplers refer to the vocabulary.
-pub struct RawSampler(NonNull<sys::llama_sampler>);
+pub struct RawSampler(NonNull<sys::llama_sampler>, MisreadEnds);
 
 // SAFETY: a sampler is plain memory, tied to no thread.
 unsafe impl Send for RawSampler {}
@@ -16,7 +17,13 @@ impl RawSampler {
     /// # Safety
     /// `raw` is null, or a sampler that nothing else owns.
     pub unsafe fn new(raw: *mut sys::llama_sampler) -> Result<Self, String> {
-        NonNull::new(raw).map(Self).ok_or_else(backend::take_error)
+        NonNull::new(raw).map(|raw| Self(raw, MisreadEnds::default())).ok_or_else(backend::take_error)
+    }
+
+    /// Makes a grammar go by the model's end-of-generation tokens, where llama.cpp has guessed others.
+    pub fn with_ends(mut self, misread: &MisreadEnds) -> Self {
+        self.1 = misread.clone();
+        self
     }
 
     /// Draws a token from the candidates' distribution.
@@ -27,7 +34,7 @@ impl RawSampler {
 
     pub fn copy(&self) -> Result<Self, String> {
         // SAFETY: the sampler is live, and the result is new.
-        unsafe { Self::new(shim::tl_sampler_clone(self.0.as_ptr())) }
+        Ok(unsafe { Self::new(shim::tl_sampler_clone(self.0.as_ptr())) }?.with_ends(&self.1))
     }
 
     /// `token` must be in the vocabulary.
@@ -75,13 +82,25 @@ impl Candidates {
 
     /// After an error, the candidates may be empty and must not be used again.
     pub fn apply(&mut self, sampler: &mut RawSampler) -> Result<(), String> {
+        // Only a grammar has misread ends, and it leaves every candidate in its place.
+        let mut swapped = Vec::new();
+        if !sampler.1.is_empty() {
+            for (index, token) in self.tokens.iter_mut().enumerate() {
+                if let Some(stand_in) = sampler.1.stand_in(token.id) {
+                    swapped.push((index, std::mem::replace(&mut token.id, stand_in)));
+                } else if sampler.1.wrong.contains(&token.id) {
+                    token.logit = f32::NEG_INFINITY;
+                }
+            }
+        }
         let start = self.tokens.as_mut_ptr();
         let mut array =
             sys::llama_token_data_array { data: start, size: self.tokens.len(), selected: -1, sorted: self.sorted };
-        // SAFETY: the array is not empty, and holds distinct ids of the vocabulary.
+        // SAFETY: the array is not empty, and holds ids of the vocabulary, which only a grammar may see twice.
         if !unsafe { shim::tl_sampler_apply(sampler.0.as_ptr(), &mut array) } {
             return Err(backend::take_error());
         }
+        swapped.into_iter().for_each(|(index, id)| self.tokens[index].id = id);
         // A sampler narrows the array in place, from either end.
         let skipped = (array.data.addr() - start.addr()) / size_of::<sys::llama_token_data>();
         self.tokens.truncate(skipped + array.size);

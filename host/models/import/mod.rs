@@ -102,6 +102,7 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
         })
     };
     let files = vec![store(layout, weights, &|| tokenizer.metadata(&text_config))?];
+    tokenizer.store_templates(&files[0])?;
     // A projector is small, and loses accuracy when quantised.
     let projector_weights = if weights == Weights::F32 { weights } else { Weights::F16 };
     let projector = projector.map(|layout| store(layout, projector_weights, &|| Ok(Vec::new()))).transpose()?;

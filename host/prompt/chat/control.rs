@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 use serde_json::Value as Json;
 
-use crate::llama::{Model, Special, Token};
+use crate::llama::{Model, Token};
 use crate::prompt::Error;
 
 /// A model's control tokens.
@@ -77,19 +77,15 @@ impl StandIns<'_> {
         text.chars().map(|c| self.originals.get(&c).copied().unwrap_or(c)).collect()
     }
 
-    /// Tokenises rendered text that still has its stand-ins.
-    pub fn tokenize(&self, model: &Model, rendered: &str) -> Result<Vec<Token>, Error> {
+    /// Tokenises rendered text that still has its stand-ins. `previous` is the control token just before it, if any.
+    pub fn tokenize(&self, model: &Model, mut previous: Option<Token>, rendered: &str) -> Result<Vec<Token>, Error> {
         let found =
             self.controls.finder.find_iter(rendered).map(|it| (it.range(), Some(self.controls.tokens[it.pattern()].1)));
-        let (mut tokens, mut cursor, mut strip_start) = (Vec::new(), 0, false);
+        let (mut tokens, mut cursor) = (Vec::new(), 0);
         for (range, control) in found.chain([(rendered.len()..rendered.len(), None)]) {
-            // As llama.cpp does, let a control token swallow white space if its model says so.
-            let (strip_end, strip_next) = control.map_or((false, false), |token| model.strips_space(token));
-            let text = &rendered[cursor..range.start];
-            let text = if strip_start { text.trim_ascii_start() } else { text };
-            let text = if strip_end { text.trim_ascii_end() } else { text };
-            tokens.extend(model.tokenize(&self.restore(text), Special::NONE)?.into_iter().chain(control));
-            (cursor, strip_start) = (range.end, strip_next);
+            let text = self.restore(&rendered[cursor..range.start]);
+            tokens.extend(model.tokenize_between(previous, &text, control)?.into_iter().chain(control));
+            (cursor, previous) = (range.end, control);
         }
         Ok(tokens)
     }

@@ -136,7 +136,8 @@ impl Chat {
             })
         };
         let rendered = &whole[start..end];
-        let tokens = options.tokenize(rendered, |text| stand_ins.tokenize(model, text))?;
+        let previous = before.last().copied().filter(|_| start > 0);
+        let tokens = options.tokenize(rendered, |text| stand_ins.tokenize(model, previous, text))?;
         // Finding the turns is slow, and of no use for a prompt that is about to be refused as too long.
         let with_turns = options.turns && options.limit.is_none_or(|(most, _)| tokens.len() <= most);
         let turns = roles.into_iter().enumerate().filter(|_| with_turns).map(turn).collect::<Result<_, Error>>()?;
@@ -212,9 +213,7 @@ impl Chat {
         let mut variables = if let Json::Object(variables) = input { variables } else { Columns::new() };
         variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         variables.extend(self.thinking.map(|thinking| ("enable_thinking".into(), thinking.into())));
-        for (name, token) in [("bos_token", model.bos()), ("eos_token", model.eos())] {
-            variables.extend(token.map(|token| (name.into(), model.token_text(token).into())));
-        }
+        variables.extend(model.named_tokens().into_iter().map(|(name, text)| (name, text.into())));
         variables.extend(self.variables.clone().into_iter().filter(|(name, _)| name.ends_with("_token")));
         variables
     }

@@ -1,8 +1,18 @@
-//! A model's tokenizer.
+//! A model's tokenizer: llama.cpp's, or the checkpoint's own if the importer stored it in the GGUF.
 
+mod encoder;
+mod roles;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+pub(crate) use self::encoder::Encoder;
+use self::encoder::Reading;
+pub(super) use self::roles::MisreadEnds;
+pub(crate) use self::roles::{Control, Roles};
+use super::model::metadata;
 use super::{Error, Model, Token, backend, shim, sys};
 
 /// What [`Model::tokenize`] does about special tokens.
@@ -32,7 +42,12 @@ pub(super) struct Vocab {
     pub ends: Vec<Token>,
     /// Tokens that the model's makers say must never be sampled.
     pub suppressed: Vec<Token>,
+    pub misread_ends: MisreadEnds,
     affixes: OnceLock<(Vec<Token>, Vec<Token>)>,
+    /// Set if the GGUF has the checkpoint's own tokenizer.
+    roles: Option<Roles>,
+    /// That tokenizer. It is slow to build, and so waits for the first text.
+    encoder: OnceLock<Result<Encoder, String>>,
 }
 
 // SAFETY: a vocabulary is immutable, and llama.cpp documents tokenising as thread-safe.
@@ -63,7 +78,7 @@ impl Vocab {
             let suppressed = sys::llama_vocab_get_suppress_tokens(raw, &mut count);
             let suppressed = (0..count as usize).map(|index| *suppressed.add(index));
             let pieces: Vec<Box<[u8]>> = (0..known).map(&mut piece).collect::<Result<_, _>>()?;
-            Ok(Self {
+            let vocab = Self {
                 suppressed: suppressed.filter(|token| (0..size).contains(token)).collect(),
                 raw: NonNull::new_unchecked(raw.cast_mut()),
                 size: size as usize,
@@ -71,10 +86,39 @@ impl Vocab {
                 pieces,
                 attributes: (0..known).map(|token| sys::llama_vocab_get_attr(raw, token)).collect(),
                 ends: (0..known).filter(|&token| sys::llama_vocab_is_eog(raw, token)).collect(),
+                misread_ends: MisreadEnds::default(),
                 affixes: OnceLock::new(),
-            })
+                roles: None,
+                encoder: OnceLock::new(),
+            };
+            match metadata(model, Roles::KEY) {
+                Some(roles) => vocab.with_roles(&roles).map_err(|cause| Error::Tokenize(damaged(cause))),
+                None => Ok(vocab),
+            }
         }
     }
+
+    fn with_roles(self, json: &str) -> Result<Self, String> {
+        let roles: Roles = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        roles.check(self.pieces.len())?;
+        Ok(Self {
+            attributes: roles.attributes(self.pieces.len()),
+            misread_ends: MisreadEnds::between(&roles.ends, &self.ends),
+            ends: roles.ends.clone(),
+            affixes: (roles.before.clone(), roles.after.clone()).into(),
+            roles: Some(roles),
+            ..self
+        })
+    }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> String {
+    format!("the GGUF's tokenizer is damaged: {cause}")
+}
+
+/// The file that holds a chat template in place of the GGUF's key `key`.
+pub(crate) fn template_beside(gguf: &Path, key: &str) -> PathBuf {
+    gguf.with_added_extension(key)
 }
 
 impl Model {
@@ -93,6 +137,11 @@ impl Model {
             return Err(Error::NoTokenizer);
         }
         let length = i32::try_from(text.len()).map_err(|_| Error::Tokenize("it is over 2 GiB long".into()))?;
+        if let Some(encoder) = self.encoder()? {
+            let tokens = self.encode(encoder, text, if special.parse { Reading::Parsed } else { Reading::Plain })?;
+            let (before, after) = if special.add { self.affixes()? } else { Default::default() };
+            return Ok([before, &tokens, after].concat());
+        }
         let mut tokens = vec![0; text.len() / 2 + 8];
         loop {
             // SAFETY: both buffers are as long as stated, and the text is valid UTF-8.
@@ -113,6 +162,47 @@ impl Model {
                 _ => tokens.resize(count.unsigned_abs() as usize, 0),
             }
         }
+    }
+
+    /// Tokenises text that lies between two control tokens, or an end of the prompt, as it would be within the whole.
+    /// Control tokens that it spells out stay text.
+    pub(crate) fn tokenize_between(
+        &self,
+        before: Option<Token>,
+        mut text: &str,
+        after: Option<Token>,
+    ) -> Result<Vec<Token>, Error> {
+        let encoder = self.encoder()?;
+        let is_space = |c: char| if encoder.is_some() { c.is_whitespace() } else { c.is_ascii_whitespace() };
+        if before.is_some_and(|token| self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_RSTRIP)) {
+            text = text.trim_start_matches(is_space);
+        }
+        if after.is_some_and(|token| self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_LSTRIP)) {
+            text = text.trim_end_matches(is_space);
+        }
+        match encoder {
+            Some(encoder) => self.encode(encoder, text, before.map_or(Reading::Plain, |_| Reading::Continued)),
+            None => self.tokenize(text, Special::NONE),
+        }
+    }
+
+    /// The byte range of `text` that each of its `tokens` came from. Only a checkpoint's own tokenizer tells.
+    pub(crate) fn offsets(&self, text: &str, tokens: &[Token]) -> Option<Vec<Range<usize>>> {
+        let encoder = self.encoder().ok()??;
+        [Reading::Parsed, Reading::Plain].into_iter().find_map(|reading| encoder.offsets(text, reading, tokens))
+    }
+
+    /// The checkpoint's own tokenizer, if the GGUF has it.
+    fn encoder(&self) -> Result<Option<&Encoder>, Error> {
+        let build = || Encoder::parse(&self.metadata(Encoder::KEY).unwrap_or_default()).map_err(damaged);
+        let encoder = self.vocab().roles.as_ref().map(|_| self.vocab().encoder.get_or_init(build).as_ref());
+        encoder.transpose().map_err(|cause| Error::Tokenize(cause.clone()))
+    }
+
+    fn encode(&self, encoder: &Encoder, text: &str, reading: Reading) -> Result<Vec<Token>, Error> {
+        let tokens = encoder.tokens(text, reading).map_err(|error| Error::Tokenize(error.to_string()))?;
+        tokens.iter().try_for_each(|&token| self.check_token(token))?;
+        Ok(tokens)
     }
 
     /// Tokenises text that continues other text, without the space that SentencePiece would put
@@ -177,13 +267,24 @@ impl Model {
     /// The beginning-of-sequence token, whether or not the tokenizer adds it.
     pub fn bos(&self) -> Option<Token> {
         // SAFETY: a getter on a live vocabulary.
-        Some(unsafe { sys::llama_vocab_bos(self.raw_vocab()) }).filter(|&token| token >= 0)
+        let known = Some(unsafe { sys::llama_vocab_bos(self.raw_vocab()) }).filter(|&token| token >= 0);
+        self.vocab().roles.as_ref().map_or(known, |roles| roles.bos)
     }
 
     /// The end-of-sequence token, if the model has one.
     pub fn eos(&self) -> Option<Token> {
         // SAFETY: a getter on a live vocabulary.
-        Some(unsafe { sys::llama_vocab_eos(self.raw_vocab()) }).filter(|&token| token >= 0)
+        let known = Some(unsafe { sys::llama_vocab_eos(self.raw_vocab()) }).filter(|&token| token >= 0);
+        self.vocab().roles.as_ref().map_or(known, |roles| roles.ends.first().copied())
+    }
+
+    /// The texts of the special tokens that a chat template can name, such as `bos_token`.
+    pub(crate) fn named_tokens(&self) -> Vec<(String, String)> {
+        if let Some(roles) = &self.vocab().roles {
+            return roles.named.clone().into_iter().collect();
+        }
+        let named = [("bos_token", self.bos()), ("eos_token", self.eos())].into_iter();
+        named.filter_map(|(name, token)| Some((name.into(), self.token_text(token?).into()))).collect()
     }
 
     /// The most bytes that one token spells.
@@ -195,14 +296,6 @@ impl Model {
     pub(crate) fn parsed_tokens(&self) -> impl Iterator<Item = Token> {
         let mask = sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN;
         (0..self.vocab_size() as Token).filter(move |&token| self.has_attribute(token, mask))
-    }
-
-    /// Whether a special token swallows the white space before it, and that after it.
-    pub(crate) fn strips_space(&self, token: Token) -> (bool, bool) {
-        (
-            self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_LSTRIP),
-            self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_RSTRIP),
-        )
     }
 
     /// The raw vocabulary, valid while any clone of `self` lives.
