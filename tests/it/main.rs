@@ -51,6 +51,7 @@ mod steering;
 mod support;
 mod sweep;
 mod thinking;
+mod tokenizers;
 mod tutorials;
 mod verify;
 mod windows;

@@ -18,6 +18,7 @@ use self::templates::TemplateFiles;
 use super::config::{Config, read_json};
 use super::error::{ImportError, refuse};
 use super::files::CheckpointFiles;
+use super::formats;
 use super::layout::Metadata;
 use crate::llama::gguf::Value;
 use crate::llama::{Encoder, Roles};
@@ -35,8 +36,7 @@ pub(super) struct TokenizerFiles {
 
 impl TokenizerFiles {
     pub fn find(files: &mut dyn CheckpointFiles) -> Result<Self, ImportError> {
-        let has_weights = ["model.safetensors", "model.safetensors.index.json"].iter().any(|it| files.is_local(it));
-        let is_cached = has_weights && files.is_local("tokenizer.json");
+        let is_cached = formats::are_local(files) && files.is_local("tokenizer.json");
         let checkpoint = read_json(&files.require("config.json")?)?;
         let Some(tokenizer) = files.find("tokenizer.json")? else {
             return refuse(format!("it has no fast tokenizer ({})", files.missing("tokenizer.json")));
