@@ -121,8 +121,32 @@ impl Encoder {
         };
         let mut words = added.extract_and_normalize(self.normalizer.as_ref(), text);
         pre_tokenizer.iter().try_for_each(|pre_tokenizer| pre_tokenizer.pre_tokenize(&mut words))?;
-        words.tokenize(|word| self.model.tokenize(word.get()))?;
+        words.tokenize(|word| match reading {
+            Reading::Parsed => self.model.tokenize(word.get()),
+            _ => self.without_controls(word.get()),
+        })?;
         words.into_encoding(None, 0, offsets)
+    }
+
+    /// Tokenises a word. A control token may also be an ordinary entry of the vocabulary, as in XLM-R, and is then
+    /// broken up after its first character.
+    fn without_controls(&self, word: &str) -> tokenizers::Result<Vec<tokenizers::Token>> {
+        let mut tokens = Vec::new();
+        for token in self.model.tokenize(word)? {
+            let (start, end) = token.offsets;
+            let cut = word.ceil_char_boundary(start + 1);
+            if !self.added.is_special_token(&token.value) || word.get(start..end) != Some(&token.value) || cut >= end {
+                tokens.push(token);
+                continue;
+            }
+            for (start, end) in [(start, cut), (cut, end)] {
+                tokens.extend(self.without_controls(&word[start..end])?.into_iter().map(|part| tokenizers::Token {
+                    offsets: (start + part.offsets.0, start + part.offsets.1),
+                    ..part
+                }));
+            }
+        }
+        Ok(tokens)
     }
 }
 
