@@ -73,6 +73,8 @@ fn generation_ends_at_the_checkpoints_tokens_and_no_others_with_a_grammar_too() 
     assert_eq!(answer(&["</s>"], None), json!(["</s></s></s>", "length"]));
     assert_eq!(answer(&["z", "a"], Some("[a-z]+")), json!(["a", "eos"]));
     assert_eq!(answer(&["</s>"], Some("\"a\"")), json!(["a", "eos"]));
+    edit(&work, "generation_config.json", |it| it["suppress_tokens"] = json!([vocabulary["z"]]));
+    assert_eq!(answer(&["z", "a"], None), json!(["aaa", "length"]));
 }
 
 #[test]

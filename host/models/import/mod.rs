@@ -84,8 +84,12 @@ fn import(files: &mut dyn CheckpointFiles, weights: Weights, progress: &OnProgre
     let Recognised { layout, text_config, projector: projector_layout } = families::recognise(&config)?;
     let mut projector = None;
     if let Some(projector_layout) = projector_layout {
-        inputs.push(files.require("preprocessor_config.json")?);
-        projector = Some(projector_layout(&config, &Config(read_json(&inputs[1])?))?);
+        // Transformers 5 saves the image processor's settings inside the processor's.
+        let images = match files.find("preprocessor_config.json")? {
+            Some(path) => read_json(inputs.push_mut(path))?,
+            None => read_json(inputs.push_mut(files.require("processor_config.json")?))?["image_processor"].clone(),
+        };
+        projector = Some(projector_layout(&config, &Config(images))?);
     }
     let tokenizer = tokenizer::TokenizerFiles::find(files)?;
     if !formats::are_local(files) {

@@ -92,6 +92,10 @@ impl TokenizerFiles {
         let ids = [&generation, &config.0, &self.checkpoint];
         let roles = special::roles(class, &tokenizer["post_processor"], &settings, ids, &encoder, size)?;
         let mut metadata = pieces::metadata(&tokenizer, &encoder, &roles, size)?;
+        let suppressed = Vec::from_iter(ids_below(size, &generation["suppress_tokens"]).map(|id| id as i32));
+        if !suppressed.is_empty() {
+            metadata.push(("tokenizer.ggml.suppress_tokens".into(), Value::I32s(suppressed)));
+        }
         let own = [(Roles::KEY.into(), json!(roles).to_string()), (Encoder::KEY.into(), rules)];
         metadata.extend(templates.into_iter().chain(own).map(text));
         Ok(metadata)

@@ -85,7 +85,7 @@ pub(super) fn metadata(
         };
         // llama.cpp takes only distinct C strings.
         let entry = entry.filter(|(text, _)| !text.is_empty() && !text.contains('\0') && seen.insert(text.clone()));
-        entry.unwrap_or_else(|| (format!("[no token {id}]"), UNUSED))
+        entry.unwrap_or_else(|| (format!("[PAD{id}]"), UNUSED))
     };
     let (tokens, types) = (0..size as u32).map(entry).unzip();
 
