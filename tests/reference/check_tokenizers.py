@@ -141,7 +141,8 @@ def run(name: str, items: list[Json], prompts: Json | None = None, **keys: Any) 
     """Returns the run folder and its results."""
     Path("prompts.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
     pipeline = {"model": {"source": name}, "prompts": {"file": "prompts.jsonl"} | (prompts or {})}
-    Path("pipeline.yaml").write_text(json.dumps(pipeline | {"capture": {"x": {"layers": 0}}} | keys))
+    pipeline |= {"session": {"threads": 1}, "capture": {"x": {"layers": 0}}}
+    Path("pipeline.yaml").write_text(json.dumps(pipeline | keys))
     done = subprocess.run([sys.argv[1], "run", "pipeline.yaml"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     folder = Path(done.stdout.splitlines()[-1])
@@ -193,7 +194,8 @@ def check(name: str) -> list[str]:
         expected = continuation([token])
         compare(token, piece.strip() if is_spaced else piece, expected.strip() if is_spaced else expected)
 
-    texts = [f"{SOUGHT[0]} {it} a{it}" for it in added[:8]]
+    # An open thought block would not be ended by `max_tokens`.
+    texts = [f"{SOUGHT[0]} {it} a{it}" for it in added[:8] if it != "<think>"]
     folder, results = run(
         name,
         [{"text": text} for text in texts],
