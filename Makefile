@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-install gpu-kit model-table lint bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-large test-install gpu-kit model-table lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -67,6 +67,10 @@ test-aarch64: setup
 
 test-saelens: setup
 	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) --test it -- --ignored saelens
+
+# Downloads SmolLM3-3B, which with its import takes 10 GB.
+test-large: setup
+	cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --ignored smollm3::
 
 # The kit's tapline has no GPU backend. The kit builds one on the machine that has the card.
 gpu-kit: setup

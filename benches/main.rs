@@ -7,6 +7,7 @@ mod client;
 mod generation;
 mod harness;
 mod host;
+mod import;
 mod memory;
 mod peers;
 mod plugins;
@@ -59,6 +60,7 @@ enum Name {
     Dump,
     Memory,
     Idle,
+    Import,
     Draft,
     PluginCall,
     PluginStart,
@@ -85,6 +87,7 @@ fn main() {
             Name::Dump => scale::dump(&bench),
             Name::Memory => memory::capped(&bench),
             Name::Idle => memory::idle(&bench),
+            Name::Import => import::memory_by_size(&bench),
             Name::Draft => generation::draft(&bench),
             Name::PluginCall => plugins::call(&bench),
             Name::PluginStart => plugins::start(&bench),

@@ -46,6 +46,7 @@ mod sampling;
 mod shards;
 #[cfg(target_os = "linux")]
 mod slurm;
+mod smollm3;
 mod sources;
 mod steering;
 mod support;

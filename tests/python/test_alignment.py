@@ -96,14 +96,14 @@ def test_sinks_are_left_unfinished_by_an_input_that_breaks_off(tiny):
         yield from map(str, range(2048))
         raise OSError
 
-    sink = {"plugins": {"stats": {"source": "builtin:stats"}}, "output": {"sinks": ["stats"]}}
+    sink = {"plugins": {"stats": {"source": "builtin:stats"}}, "output": {"sinks": [{"plugin": "stats"}]}}
     with pytest.raises(OSError):
         tiny.run(prompts(), capture=LAST_TOKEN, **sink)
     assert all(folder.suffix == ".partial" for folder in Path("runs/pipeline").iterdir())
 
 
 def test_a_lazy_array_computes_like_any_other(tiny):
-    lazy = tiny.run(ROWS[:3], capture={"h": {"layers": 0, "dtype": "bf16"}}, out="run")["h"]
+    lazy = tiny.run(ROWS[:3], capture=LAST_TOKEN, output={"dtype": "bf16"}, out="run")["h"]
     whole = np.asarray(lazy)
     assert (lazy == whole).all() and np.array_equal(2 * lazy, 2 * whole) and lazy.mean() == whole.mean()
     with pytest.raises(ValueError, match="read-only"):
