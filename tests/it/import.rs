@@ -27,14 +27,14 @@ pub fn edit(work: &Work, file: &str, keys: &[&str], value: Json) {
 
 fn imported(work: &Work) -> usize {
     let files = fs::read_dir(work.path("cache/models")).into_iter().flatten();
-    files.filter(|file| file.as_ref().unwrap().path().extension().unwrap() != "lock").count()
+    files.filter(|file| file.as_ref().unwrap().path().extension().unwrap().to_str().is_some_and(|it| !["lock", "json"].contains(&it))).count()
 }
 
 #[test]
 fn what_is_not_understood_is_refused_with_the_converters_command() {
     let cases: [(&str, &[&str], Json, &str); 11] = [
-        ("config.json", &["architectures"], json!(["GemmaForCausalLM"]), "its architecture is GemmaForCausalLM"),
-        ("config.json", &["rope_parameters", "rope_type"], json!("yarn"), "RoPE scaling is `yarn`"),
+        ("config.json", &[], json!({"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}), "GemmaForCausalLM"),
+        ("config.json", &["rope_parameters", "rope_type"], json!("dynamic"), "RoPE scaling is `dynamic`"),
         ("config.json", &["rope_parameters", "beta_fast"], json!(32), "`beta_fast` is not supported"),
         ("config.json", &["hidden_act"], json!("gelu"), "`hidden_act: \"gelu\"`"),
         ("config.json", &["quantization_config"], json!({}), "already quantised"),
@@ -50,7 +50,7 @@ fn what_is_not_understood_is_refused_with_the_converters_command() {
         edit(&work, file, keys, value);
         assert_mentions(
             &work.refused(2, PIPELINE, &[]),
-            &[reason, "python convert_hf_to_gguf.py 'checkpoint' --outfile"],
+            &[reason, "python convert_hf_to_gguf.py 'checkpoint' --outtype f16 --outfile"],
         );
         assert_eq!(imported(&work), 0);
     }
