@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # The keys for which Python has more to give than YAML does.
 PYTHON_TYPES = {
     ("Steer", "vector"): "File",
+    ("ReadoutProject", "project"): "File",
     ("Plugin", "files"): "Mapping[str, File]",
     ("StageLogitBias", "logit_bias"): "Mapping[Any, float | str]",
     ("Output", "checkpoint"): "str | Literal[False]",

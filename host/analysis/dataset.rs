@@ -10,7 +10,7 @@ use ndarray::{Array2, ArrayView1};
 use super::labels::{self, ColumnLookup, Labelling};
 use super::unfit;
 use crate::engine::Label;
-use crate::output::{Error, Manifest, Provenance, Reader};
+use crate::output::{CaptureInfo, Error, Manifest, Provenance, Reader};
 use crate::prompt::Variants;
 
 /// The most bytes of frames in memory at once, unless a single layer is more.
@@ -131,8 +131,13 @@ impl Dataset {
 
     /// Fails unless a run's capture has the first run's rows and width. Other differences go to `mismatches`.
     fn check_compatible(&mut self, folder: &std::path::Path, other: &Manifest) -> Result<(), Error> {
-        let info = &other.captures[&self.capture];
-        if info.rows != self.rows || info.shape[2] != self.width as u64 {
+        let (info, first) = (&other.captures[&self.capture], &self.manifest.captures[&self.capture]);
+        if info.top.is_some() {
+            let why = "so a column is another token or feature in each frame; capture without it";
+            return Err(unfit(format!("the read-out of `{}` has `top`, {why}", self.capture)));
+        }
+        let part = |it: &CaptureInfo| (it.heads.clone(), it.units.clone(), it.keys.clone(), it.readout.clone());
+        if info.rows != self.rows || info.shape[2] != self.width as u64 || part(info) != part(first) {
             return Err(unfit(format!(
                 "`{}` has other layers, points or widths in {}",
                 self.capture,

@@ -55,9 +55,11 @@ impl ColumnLookup {
         Ok(Self { joined: Some((path.clone(), rows)), group })
     }
 
-    /// The name of a prompt's group. Without groups, that is its number.
+    /// The name of a prompt's group. Without groups, that is its number, or its row's if it is one of several samples.
     pub fn group(&self, outcome: &Outcome) -> Result<String, Error> {
-        self.group.as_ref().map_or(Ok(outcome.prompt.to_string()), |name| self.text(outcome, name))
+        self.group
+            .as_ref()
+            .map_or(Ok(outcome.row.unwrap_or(outcome.prompt).to_string()), |name| self.text(outcome, name))
     }
 
     /// A prompt's value in a column, without spaces around it.

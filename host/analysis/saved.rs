@@ -79,7 +79,9 @@ impl Probe {
         let mut targets = Vec::new();
         for (name, info) in manifest.saved(capture)? {
             let fitting = (0..).zip(&info.rows).filter(|(_, row)| row.layer == self.layer);
-            for (row, label) in fitting.filter(|_| info.shape[2] == self.linear.weights.len() as u64) {
+            for (row, label) in
+                fitting.filter(|_| info.shape[2] == self.linear.weights.len() as u64 && info.top.is_none())
+            {
                 let used_on = Provenance::of(&manifest.model, &manifest.pipeline["capture"][name], label);
                 let mismatches = self.provenance.iter().flat_map(|fitted| fitted.mismatches(&used_on, true)).collect();
                 targets.push(Target { capture: name.clone(), row, mismatches });

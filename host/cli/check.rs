@@ -97,6 +97,7 @@ fn describe(Estimate { loaded, resolved, forecast, first, sweep_runs, session }:
             }
         };
         let file = capture.file.clone().unwrap_or_else(|| format!("{name}, not saved"));
+        let file = capture.ids_file().map_or(file.clone(), |ids| format!("{file} with {ids}"));
         lines.push(format!("{file}  ({count}, {rows}, {width}) {}, {size}", capture.dtype));
     }
     lines.join("\n").trim_end().to_owned()

@@ -88,7 +88,7 @@ pub fn main(arguments: &Arguments) -> Result<(), Failure> {
 }
 
 fn point_sites(graph: &Graph, layers: usize) -> impl Iterator<Item = Site> {
-    Point::ALL.into_iter().flat_map(move |point| {
+    Point::every().flat_map(move |point| {
         (0..if point.has_layers() { layers } else { 1 }).filter_map(move |layer| Site::point(graph, point, layer).ok())
     })
 }

@@ -139,7 +139,10 @@ fn summary(manifest: &Manifest) -> String {
         let [frames, rows, width] = capture.shape;
         lines
             .extend(capture.file.iter().map(|file| format!("  {file}  ({frames}, {rows}, {width}) {}", capture.dtype)));
+        lines.extend(capture.ids_file().map(|file| format!("  {file}  ({frames}, {rows}, {width}) i32")));
     }
+    let metrics = Vec::from_iter(manifest.metrics.iter().map(|(name, value)| format!("{name} {value:.4}")));
+    lines.extend((!metrics.is_empty()).then(|| format!("  {}", metrics.join(", "))));
     lines.extend(counts.dropped_tokens.map(|count| format!("  {count} tokens were left over, and are in no window")));
     if counts.failed > 0 {
         lines.push(format!("  {} failed and gave no frames; see `error` in results.jsonl", counts.failed));

@@ -63,6 +63,17 @@ impl Blocks<'_> {
         self.sequential(input, output).or_else(|| self.parallel(layer, input, output))
     }
 
+    /// Whether the next block's input is this one's input plus its branches, and nothing else.
+    pub fn only_adds_branches(&self, layer: usize) -> bool {
+        let (Some(input), Some(output)) = (self.input(layer), self.output(layer)) else { return false };
+        let ends_in_sum = match self.inside(layer) {
+            Some(Inside { between: Some(between), .. }) => self.adds_to(output, between).is_some(),
+            Some(Inside { between: None, .. }) => true,
+            None => self.adds_to(output, input).is_some(),
+        };
+        ends_in_sum && self.input(layer + 1).is_none_or(|next| next == output)
+    }
+
     /// The block adds one branch, and then another that is computed from the sum.
     fn sequential(&self, input: usize, output: usize) -> Option<Inside> {
         let next = |residual: usize| {

@@ -1,6 +1,7 @@
 //! The engine's loop: schedule a batch, decode it, hand out its rows, and sample the next tokens.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use super::scheduler::{CacheEdit, Scheduler, SchedulerOutput};
 use super::sizing::{CACHE_STEP, FittedSize, Size, Sizer};
 use super::steer::SteeredToken;
 use super::step_tap::StepTap;
+use super::task::SequenceId;
 use super::task_state::{NextAction, Shortcuts, StepResult, TaskState};
 use super::{EngineOptions, Event, Stats, Task, TaskId};
 use crate::llama::{Draft, Error, Keep, MEDIA_TOKEN, Memory, Model, Session};
@@ -27,7 +29,7 @@ pub struct Engine {
     /// The bytes of the largest session that the latest work had use for.
     pub(super) needed_bytes: u64,
     pub(super) scheduler: Scheduler,
-    pub(super) tasks: BTreeMap<TaskId, TaskState>,
+    pub(super) tasks: BTreeMap<SequenceId, TaskState>,
     /// The last events of tasks that did not fit, for the next step to return.
     pub(super) failures: Vec<Event>,
     pub(super) stats: Stats,
@@ -91,7 +93,7 @@ impl Engine {
             return Err(Error::ContextFull { tokens: task.tokens.len(), context: self.context() });
         }
         self.check_sites(&tasks)?;
-        let tasks = self.fit(tasks)?;
+        let tasks = self.fit(tasks.into_iter().flat_map(Task::into_branches).collect())?;
         let can_exit = self.session.as_ref().is_some_and(|(session, _)| session.can_exit_early());
         let is_fast = self.sizer.options.is_fast();
         let shortcuts = Shortcuts {
@@ -101,7 +103,7 @@ impl Engine {
         };
         let (states, sequences): (Vec<_>, _) = tasks.into_iter().map(|task| TaskState::new(task, shortcuts)).unzip();
         self.scheduler.submit(sequences);
-        self.tasks.extend(states.into_iter().map(|state| (state.task.id, state)));
+        self.tasks.extend(states.into_iter().map(|state| (state.task.sequence_id(), state)));
         Ok(())
     }
 
@@ -112,23 +114,29 @@ impl Engine {
             return Ok(());
         }
         let jobs = tasks.chunk_by(|a, b| a.id.job == b.id.job);
-        let mut sites = jobs.flat_map(|job| job[0].groups.iter()).flat_map(|group| group.iter());
+        let mut sites = jobs.flat_map(|job| job[0].sites());
         sites.try_for_each(|site| site.check_in(graph).map_err(|error| Error::Tap(error.into())))
     }
 
     /// Drops a task, if it is still there, and frees its sequence.
     pub fn cancel(&mut self, task: TaskId) {
         self.failures.retain(|event| event.task != task);
-        if self.tasks.remove(&task).is_some() {
-            self.scheduler.finish(task);
-        }
+        self.drop_sequences(task.job, task.prompt..=task.prompt);
     }
 
     /// Drops every task of a job.
     pub(crate) fn cancel_job(&mut self, job: u64) {
-        let tasks = self.tasks.range(TaskId { job, prompt: 0 }..=TaskId { job, prompt: u64::MAX });
-        Vec::from_iter(tasks.map(|(&task, _)| task)).into_iter().for_each(|task| self.cancel(task));
+        self.drop_sequences(job, 0..=u64::MAX);
         self.failures.retain(|event| event.task.job != job);
+    }
+
+    fn drop_sequences(&mut self, job: u64, prompts: RangeInclusive<u64>) {
+        let [first, last] = [(*prompts.start(), 0), (*prompts.end(), usize::MAX)].map(|(prompt, branch)| SequenceId {
+            job,
+            prompt,
+            branch,
+        });
+        self.tasks.extract_if(first..=last, |_, _| true).for_each(|(id, _)| self.scheduler.finish(id));
     }
 
     /// Pauses these jobs and resumes all others. Their tasks get no rows, and give up their place
@@ -171,13 +179,19 @@ impl Engine {
         // The plain path takes a prompt's last token through every layer, as llama.cpp does by default.
         let last = if self.sizer.options.is_fast() { Keep::Cache } else { Keep::State };
         let (mut tap, mut wanted) = (StepTap::default(), Vec::new());
+        let graph = self.session.as_ref().ok_or_else(unknown)?.0.graph()?;
         for span in &step.spans {
-            wanted.push(self.tasks.get_mut(&span.id).ok_or_else(unknown)?.route(span, &mut step.rows, &mut tap, last));
+            wanted.push(self.tasks.get_mut(&span.id).ok_or_else(unknown)?.route(
+                span,
+                &mut step.rows,
+                (&mut tap, graph),
+                last,
+            ));
         }
         // Rows that are only recomputed are steered too.
         for (index, (row, &(id, position))) in step.rows.iter().zip(&step.owners).enumerate() {
             let task = &self.tasks.get(&id).ok_or_else(unknown)?.task;
-            let is_generated = position >= task.tokens.len();
+            let is_generated = position >= task.prompt_length;
             let origin = SteeredToken { prompt: id.prompt, position, token: row.token, is_generated };
             task.steering(position).for_each(|steered| tap.steer(steered, index, origin, row.keep, step.depth));
         }
@@ -189,9 +203,9 @@ impl Engine {
         let (mut events, mut may_need_room) = (Vec::new(), false);
         for (span, wanted) in step.spans.iter().zip(wanted) {
             let state = self.tasks.get_mut(&span.id).ok_or_else(unknown)?;
-            let steps_before = state.length.div_ceil(CACHE_STEP);
+            let (task, steps_before) = (state.task.id, state.length.div_ceil(CACHE_STEP));
             let (then, rejected) =
-                state.advance(span, &wanted, &computed, &mut |kind| events.push(Event { task: span.id, kind }));
+                state.advance(span, &wanted, &computed, &mut |kind| events.push(Event { task, kind }));
             self.scheduler.reject(span.id, rejected);
             match then {
                 NextAction::Wait => {}
@@ -265,7 +279,9 @@ impl Engine {
                 .edits
                 .iter()
                 .any(|edit| !matches!(edit, CacheEdit::Truncate { length: 0, .. } | CacheEdit::Reject { .. }));
-        tap.finish().map_err(Error::Tap)
+        let (mut readings, derivations) = tap.finish().map_err(Error::Tap)?;
+        derivations.into_iter().try_for_each(|it| it.run(session, &mut readings, &mut self.stats.reconstructions))?;
+        Ok(readings)
     }
 }
 

@@ -13,7 +13,8 @@ pub struct Frame {
     pub capture: usize,
     /// The prompt and the token that the frame belongs to.
     pub origin: Origin,
-    /// The frame's rows end to end, `layers × width` values in all.
+    /// The frame's rows end to end, `layers × width` values in all. If the capture's read-out has `top`, the id of each value
+    /// follows, as a whole number. [`CaptureInfo::split`](crate::output::CaptureInfo::split) parts the two.
     pub values: Arc<[f32]>,
 }
 

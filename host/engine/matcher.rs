@@ -101,7 +101,7 @@ impl PassRows {
 
     /// The layout that a tensor has in this pass. With an MTP head, some models keep every row through the last layer.
     pub fn actual(&self, tensor: &Tensor<'_>, layout: Layout) -> Layout {
-        let has_all = || tensor.rows(layout.inner).is_ok_and(|rows| rows.count() == self.all.len());
+        let has_all = || tensor.rows_of_bits(layout.inner).is_ok_and(|rows| rows.count() == self.all.len());
         Layout { kept_only: layout.kept_only && !has_all(), ..layout }
     }
 
@@ -114,7 +114,7 @@ impl PassRows {
     /// A tensor's rows, if they are as many and as wide as the layout promises. Anything else
     /// would mean that rows are not the tokens we take them for.
     pub fn check<'a>(&self, tensor: &'a Tensor<'_>, layout: Layout) -> Result<Rows<'a>, TapError> {
-        let rows = tensor.rows(layout.inner)?;
+        let rows = tensor.rows_of_bits(layout.inner)?;
         let (found, expected) = ((rows.count(), rows.width()), (self.tokens(layout).len(), layout.width));
         match found == expected {
             true => Ok(rows),

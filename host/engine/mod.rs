@@ -5,9 +5,12 @@
 //! [`Capture`] is the small alternative, for programs that drive a session themselves.
 
 mod blocks;
+mod branches;
 mod capture;
+mod chain;
 mod collector;
 mod decode;
+mod derive;
 mod frame;
 mod generate;
 mod hooks;
@@ -16,10 +19,14 @@ mod matcher;
 mod options;
 mod outcome;
 mod pace;
+mod patterns;
 mod pick;
 mod plan;
+mod point;
+mod readout;
 mod resize;
 mod scheduler;
+mod score;
 mod site;
 mod sizing;
 mod stats;
@@ -29,6 +36,7 @@ mod stops;
 mod stream;
 mod task;
 mod task_state;
+mod view;
 
 pub use capture::{Capture, CaptureError, Request, TokenSelector};
 pub use collector::Collector;
@@ -43,8 +51,13 @@ pub use outcome::{Answer, Drafted, Finish, Injected, Latency, Logprob, Outcome, 
 pub use pick::Pick;
 pub(crate) use pick::resolve_index;
 pub use plan::{CapturePlan, Dtype, OnError, Plan, Pool, Tokens};
+pub use point::Point;
+pub use readout::Reconstruction;
+pub(crate) use readout::{Activation, Kept, NamedToken, Normalisation, Readout, Sae, one_token};
 pub(crate) use resize::{Reuse, SessionEstimate};
-pub use site::{Label, Point, Site, SiteError};
+pub(crate) use score::Choices;
+pub use score::{Score, ScoreSums, ScoredChoice, Scoring};
+pub use site::{Label, Site, SiteError};
 pub use stats::{FastPaths, MemoryUse, Stats};
 pub(crate) use steer::RowFunction;
 #[cfg(feature = "python")]
@@ -52,6 +65,7 @@ pub(crate) use steer::SteeredToken;
 pub use steer::{SteerMode, Steering};
 pub use stream::Stream;
 pub use task::{Event, Task, TaskId};
+pub(crate) use view::Keys;
 
 pub use crate::units::Bytes;
 

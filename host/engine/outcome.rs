@@ -1,12 +1,13 @@
 //! What a job reports of each prompt.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::Frame;
+use super::{Frame, Score};
 use crate::llama::Token;
 use crate::prompt::{Columns, Prompt, Record};
 
@@ -16,6 +17,12 @@ use crate::prompt::{Columns, Prompt, Record};
 pub struct Outcome {
     /// The prompt's number in the input, from 0.
     pub prompt: u64,
+    /// With `generate.samples`, the number that the prompt would have without them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub row: Option<u64>,
+    /// With `generate.samples`, which of its row's samples it is, from 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<u64>,
     /// The value of its id column, or null.
     pub id: Json,
     /// The columns of its input record.
@@ -30,6 +37,15 @@ pub struct Outcome {
     pub usage: Usage,
     /// What plugins attached, by their names.
     pub plugins: serde_json::Map<String, Json>,
+    /// For each capture whose read-out has `of`, the ids of the tokens that it names in this prompt.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub of: IndexMap<String, Vec<Token>>,
+    /// The text of those tokens, and of the first ten of each row of a lens with `top`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub token_texts: BTreeMap<Token, String>,
+    /// Its scores, unless the plan has none or the prompt failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score: Option<Score>,
     /// What was generated, unless the plan does not generate or the prompt failed.
     #[serde(flatten, deserialize_with = "answer_if_any")]
     pub answer: Option<Answer>,

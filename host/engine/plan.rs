@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use super::{Generation, Pick, Site, Steering};
+use super::{Generation, Pick, Scoring, Site, Steering};
 use crate::prompt::Recipe;
 
 /// What a job does with each input record.
@@ -19,6 +19,8 @@ pub struct Plan {
     pub steer: Vec<Steering>,
     /// How to generate. Without it, prompts are only read.
     pub generate: Option<Arc<Generation>>,
+    /// Which tokens get their log-probabilities.
+    pub score: Option<Arc<Scoring>>,
     /// The precision at which sinks see values.
     pub dtype: Dtype,
     /// What a prompt's error does to the job.
@@ -26,18 +28,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Every site that is captured.
+    /// Every site that is captured or scored.
     pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
-        self.captures.iter().flat_map(|capture| capture.sites.iter())
+        let groups = self.captures.iter().map(|capture| &capture.sites).chain(self.score.iter().map(|it| &it.group));
+        groups.flat_map(|sites| sites.iter())
     }
 
     /// The most tokens in an answer. None if it does not generate.
-    pub(super) fn longest_answer(&self) -> Option<usize> {
+    pub(crate) fn longest_answer(&self) -> Option<usize> {
         self.generate.as_ref().map(|generation| generation.most_tokens().unwrap_or(usize::MAX))
     }
 
     /// The longest prompt for a context. One that is truncated must leave room for its answer.
-    pub(super) fn prompt_limit(&self, context: usize) -> usize {
+    pub(crate) fn prompt_limit(&self, context: usize) -> usize {
         let generation = self.generate.as_ref().filter(|_| self.prompts.truncate.is_some());
         context - generation.map_or(0, |generation| generation.most_tokens().unwrap_or(usize::MAX).min(context / 2))
     }
@@ -64,6 +67,11 @@ impl CapturePlan {
     /// The number of values in a row.
     pub fn width(&self) -> usize {
         self.sites.first().map_or(0, Site::width)
+    }
+
+    /// A frame's values, and after them its ids if it has any.
+    pub(crate) fn split<'a>(&self, values: &'a [f32]) -> (&'a [f32], &'a [f32]) {
+        values.split_at(values.len().min(self.sites.len() * self.width()))
     }
 }
 

@@ -1,49 +1,15 @@
 //! Where in a model's graph a point or a tensor name is.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::blocks::Blocks;
+use super::Point;
+use super::branches::Branches;
+use super::readout::{Kept, Readout};
+use super::view::{Form, Keys, View};
 use crate::llama::{Address, Graph, GraphNode, Layout, Memory};
-
-/// A hook point: a place in the model that means the same on every architecture.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Point {
-    /// Block 0's input.
-    Embed,
-    /// A block's input.
-    ResidPre,
-    /// What attention adds to the residual, after any post-norm.
-    AttnOut,
-    /// The residual between attention and the MLP. A block that runs the two in parallel has none.
-    ResidMid,
-    /// What the MLP adds to the residual, after any post-norm.
-    MlpOut,
-    /// A block's output.
-    ResidPost,
-    /// The last block's output after the final norm.
-    FinalNorm,
-}
-
-impl Point {
-    /// Every point, in the order computed.
-    pub const ALL: [Self; 7] =
-        [Self::Embed, Self::ResidPre, Self::AttnOut, Self::ResidMid, Self::MlpOut, Self::ResidPost, Self::FinalNorm];
-
-    /// Whether each block has one.
-    pub(crate) fn has_layers(self) -> bool {
-        !matches!(self, Self::Embed | Self::FinalNorm)
-    }
-}
-
-impl fmt::Display for Point {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
 
 /// How much of the graph is computed: up to and including a node, by its index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,6 +51,8 @@ pub struct Site {
     pub(super) address: Address,
     pub(super) layout: Layout,
     pub(super) depth: Depth,
+    pub(super) view: Arc<View>,
+    pub(super) readout: Option<Arc<Readout>>,
 }
 
 /// Why there is no such site.
@@ -94,6 +62,8 @@ pub struct Site {
 pub enum SiteError {
     #[error("this model has no {0}")]
     NoPoint(Label),
+    #[error("this model has no {0}, because {1}")]
+    Absent(Label, &'static str),
     #[error("this model has no tensor `{0}`")]
     NoTensor(String),
     #[error(
@@ -105,23 +75,16 @@ pub enum SiteError {
 }
 
 impl Site {
-    /// Finds a point. `layer` is ignored for one that has no layers.
+    /// Finds a point. `layer` is ignored for one that has no layers. A pattern also needs [`with_keys`](Self::with_keys).
     pub fn point(graph: &Graph, point: Point, layer: usize) -> Result<Self, SiteError> {
-        let blocks = Blocks(graph);
         let mut label =
             Label { point: Some(point), layer: point.has_layers().then_some(layer), tensor: None, token: None };
-        let node = match point {
-            Point::Embed => blocks.input(0),
-            Point::ResidPre => blocks.input(layer),
-            Point::AttnOut => blocks.inside(layer).map(|inside| inside.attention),
-            Point::ResidMid => blocks.inside(layer).and_then(|inside| inside.between),
-            Point::MlpOut => blocks.inside(layer).map(|inside| inside.mlp),
-            Point::ResidPost => blocks.output(layer),
-            Point::FinalNorm => graph.named("result_norm").last().copied(),
-        };
-        let node = node.ok_or_else(|| SiteError::NoPoint(label.clone()))?;
-        label.tensor = graph.nodes()[node].name().map(str::to_owned);
-        Self::at(graph, node, label)
+        let (node, view) = point.find(graph, layer).map_err(|why| match why {
+            Some(why) => SiteError::Absent(label.clone(), why),
+            None => SiteError::NoPoint(label.clone()),
+        })?;
+        label.tensor = graph.nodes()[node].name().map(str::to_owned).filter(|_| matches!(view.form, Form::Stored));
+        Ok(Self { view: Arc::new(view), ..Self::at(graph, node, label)? })
     }
 
     /// Finds a tensor by its exact name. `NAME#2` is the second of several that share a name.
@@ -157,13 +120,122 @@ impl Site {
 
     /// The number of values in a row.
     pub fn width(&self) -> usize {
-        self.layout.width
+        let segments = self.point_width() / self.segment_width();
+        self.readout.as_ref().map_or(self.point_width(), |readout| segments * readout.width())
+    }
+
+    /// The heads that lie end to end in a row. None if the row is not of heads.
+    pub fn heads(&self) -> Option<&[usize]> {
+        let is_by_head = self.readout.is_none() || matches!(self.view.form, Form::HeadShares { .. });
+        Some(&self.view.heads[..]).filter(|heads| !heads.is_empty() && self.view.units.is_none() && is_by_head)
+    }
+
+    /// Keeps only these heads, in this order. Returns None unless the site has them all.
+    pub fn with_heads(mut self, heads: Vec<usize>) -> Option<Self> {
+        let exist =
+            self.heads().is_some() && !heads.is_empty() && heads.iter().all(|&head| head < self.view.head_count);
+        Arc::make_mut(&mut self.view).heads = heads;
+        exist.then_some(self)
+    }
+
+    /// Keeps only these values of a row, in this order. Returns None unless the site has them all.
+    pub fn with_units(mut self, units: Vec<usize>) -> Option<Self> {
+        let is_whole = self.view.units.is_none() && self.readout.is_none() && self.keys().is_none();
+        let exist = is_whole && !units.is_empty() && units.iter().all(|&unit| unit < self.point_width());
+        Arc::make_mut(&mut self.view).units = Some(units);
+        exist.then_some(self)
+    }
+
+    /// Gives each head of a pattern a value for so many positions. Returns None for any other site, and for none.
+    pub fn with_keys(self, count: usize) -> Option<Self> {
+        self.keyed_by(Keys::Positions(count))
+    }
+
+    pub(crate) fn keyed_by(mut self, keys: Keys) -> Option<Self> {
+        let is_sound = self.keys().is_some() && keys.count() > 0;
+        Arc::make_mut(&mut self.view).form = Form::Pattern(keys);
+        is_sound.then_some(self)
+    }
+
+    /// Fails unless the read-out takes rows, or with `head_out` heads, of this width.
+    pub(crate) fn with_readout(mut self, readout: &Arc<Readout>) -> Result<Self, String> {
+        let (name, takes, has) = (readout.name(), readout.input_width(), self.segment_width());
+        if takes != has {
+            return Err(format!("`{name}` takes rows of width {takes}, but {} has width {has}", self.label));
+        }
+        self.depth = readout.residual().map_or(self.depth, |residual| residual.depth.max(self.depth));
+        Ok(Self { readout: Some(readout.clone()), ..self })
+    }
+
+    pub(crate) fn readout(&self) -> Option<&Readout> {
+        self.readout.as_deref()
+    }
+
+    pub(crate) fn units(&self) -> Option<&[usize]> {
+        self.view.units.as_deref()
+    }
+
+    /// The keys of a pattern.
+    pub(crate) fn keys(&self) -> Option<&Keys> {
+        if let Form::Pattern(keys) = &self.view.form { Some(keys) } else { None }
+    }
+
+    /// The K of a read-out that keeps its K largest values.
+    pub(crate) fn top(&self) -> Option<usize> {
+        if let Kept::Top(count) = self.readout()?.kept { Some(count) } else { None }
+    }
+
+    /// The same site with all of its read-out's values, if it keeps only the largest.
+    pub(super) fn without_top(&self) -> Self {
+        let mut site = self.clone();
+        site.readout.iter_mut().filter(|_| self.top().is_some()).for_each(|it| Arc::make_mut(it).kept = Kept::All);
+        site
+    }
+
+    /// Whether its row is not what the tap reads, but is computed from that after the step.
+    pub(crate) fn is_derived(&self) -> bool {
+        self.readout.is_some() || !self.view.is_read_as_it_is()
+    }
+
+    /// Whether its tokens must be kept through the last layer.
+    pub(super) fn needs_last_layer(&self) -> bool {
+        self.layout.kept_only || self.readout().and_then(Readout::residual).is_some_and(Self::needs_last_layer)
+    }
+
+    /// The values that the tap reads for a token.
+    pub(super) fn read_width(&self) -> usize {
+        self.view.read_width(self.layout.width)
+    }
+
+    /// The values in a row before its read-out.
+    pub(super) fn point_width(&self) -> usize {
+        self.view.width(self.layout.width)
+    }
+
+    /// The values that a read-out takes at a time: a head's share, or else the whole row.
+    pub(super) fn segment_width(&self) -> usize {
+        match self.view.form {
+            Form::HeadShares { width, .. } if self.view.units.is_none() => width,
+            _ => self.point_width(),
+        }
+    }
+
+    /// Where the tap finds it in `graph`, which is the same model's with any cache type and kernels.
+    pub(super) fn address_in<'a>(&'a self, graph: &'a Graph) -> &'a Address {
+        let branches = Branches { graph, layer: self.label.layer.unwrap_or_default() };
+        let node = match self.view.form {
+            Form::HeadResults | Form::HeadShares { .. } => branches.head_results().ok(),
+            Form::Pattern(_) => branches.attention().ok(),
+            _ => None,
+        };
+        node.map_or(&self.address, |node| &graph.nodes()[node].address)
     }
 
     /// Fails unless `graph`, which is the same model's with another cache type or other kernels, has it too.
     pub(crate) fn check_in(&self, graph: &Graph) -> Result<(), SiteError> {
-        let unreadable = |why| Err(SiteError::Unreadable(self.label.clone(), why));
-        match graph.nodes().iter().find(|node| node.address == self.address).map(|node| node.layout) {
+        let (unreadable, address) = (|why| Err(SiteError::Unreadable(self.label.clone(), why)), self.address_in(graph));
+        match graph.nodes().iter().find(|node| node.address == *address).map(|node| node.layout) {
+            Some(_) if self.keys().is_some() => Ok(()),
             Some(Ok(layout)) if layout == self.layout => Ok(()),
             Some(Err(why)) => unreadable(why),
             _ => unreadable("is not computed with this session's `cache_type`, `precision` and `kernels`"),
@@ -180,7 +252,7 @@ impl Site {
         // Nothing of a bidirectional model's pass is used again, so it can end anywhere.
         let exit = if graph.memory() == Memory::Bidirectional { Some(0) } else { exit };
         let depth = exit.map_or(Depth::FULL, |distance| Depth(node + distance));
-        Ok(Self { label, address: address.clone(), layout, depth })
+        Ok(Self { label, address: address.clone(), layout, depth, view: Arc::default(), readout: None })
     }
 }
 

@@ -153,7 +153,7 @@ impl Sizer {
     /// The demand of a task that has `length` tokens so far.
     pub fn demand(&self, task: &Task, length: usize) -> Demand {
         let answer = task.generate.as_ref().map(|it| it.most_tokens().unwrap_or(usize::MAX));
-        let demand = self.demand_of(task.tokens.len(), answer, task.groups.iter().flat_map(|group| group.iter()));
+        let demand = self.demand_of(task.tokens.len(), answer, task.sites());
         let reach = if length > demand.reach { length.next_multiple_of(CACHE_STEP) } else { demand.reach };
         Demand {
             length: demand.length.max(length),
@@ -170,7 +170,7 @@ impl Sizer {
         answer: Option<usize>,
         mut sites: impl Iterator<Item = &'a Site>,
     ) -> Demand {
-        let costs_logits = |site: &Site| site.layout.kept_only && (!self.narrows_head || site.depth == Depth::FULL);
+        let costs_logits = |site: &Site| site.needs_last_layer() && (!self.narrows_head || site.depth == Depth::FULL);
         Demand {
             length,
             reach: (length + answer.unwrap_or(0).min(USUAL_ANSWER)).min(self.context()),

@@ -1,8 +1,10 @@
 //! Counts of what an engine has done.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use super::EngineOptions;
+use super::{EngineOptions, Reconstruction};
 
 /// What an engine has done, since it was created or for one job.
 #[derive(Debug, Clone, Default)]
@@ -19,6 +21,8 @@ pub struct Stats {
     pub memory: MemoryUse,
     /// The number of sessions (llama.cpp contexts) that it has created.
     pub sessions_created: u64,
+    /// How well SAEs have reconstructed their rows, by the name of the capture.
+    pub reconstructions: BTreeMap<String, Reconstruction>,
 }
 
 impl Stats {
@@ -29,6 +33,10 @@ impl Stats {
         self.session = later.session.or(self.session.take());
         self.memory = self.memory.max(later.memory);
         self.sessions_created += later.sessions_created;
+        later
+            .reconstructions
+            .into_iter()
+            .for_each(|(name, more)| self.reconstructions.entry(name).or_default().add(&more));
     }
 }
 

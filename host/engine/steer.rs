@@ -89,6 +89,7 @@ impl Steering {
         let mut interventions = Vec::new();
         for (site, mut vector) in vectors {
             let norm = vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+            Self::check_site(&site)?;
             if vector.len() != site.width() {
                 return Err(format!(
                     "the vector has {} values, but {} has width {}",
@@ -112,6 +113,16 @@ impl Steering {
         }
         let hash = bytemuck::pod_read_unaligned(&hasher.finalize()[..8]);
         Ok(Self { name: name.to_owned(), picks, interventions: interventions.into(), hash })
+    }
+
+    /// Fails for a site whose rows cannot be changed.
+    pub(crate) fn check_site(site: &Site) -> Result<(), String> {
+        let is_inner = site.label.point.is_some_and(|point| Point::INNER.contains(&point));
+        if is_inner || site.is_derived() {
+            Err(format!("{} can be captured, but not steered", site.label))
+        } else {
+            Ok(())
+        }
     }
 
     /// Lets a function change the picked tokens' rows at each site.
@@ -199,6 +210,11 @@ impl Steered {
     /// Returns its positions in the prompt, or None if it comes from another steering.
     pub fn by(&self, steering: &Steering) -> Option<&[usize]> {
         Arc::ptr_eq(&self.interventions, &steering.interventions).then_some(&self.positions)
+    }
+
+    /// The first position of the prompt that it changes.
+    pub fn first_position(&self) -> Option<usize> {
+        self.positions.first().copied()
     }
 
     /// Whether it changes a position of a sequence whose prompt has `prompt` tokens.

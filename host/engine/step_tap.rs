@@ -5,22 +5,44 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Site;
+use super::derive::{Derivation, Request};
 use super::matcher::{NodeMatcher, PassRows};
+use super::patterns::{PatternPass, PatternQueue, WantedPattern};
 use super::site::Depth;
 use super::steer::{Intervention, Steered, SteeredToken};
-use crate::llama::{Address, Flow, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor};
+use super::view::{Form, KeyTokens, View};
+use crate::llama::{Address, Flow, Graph, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor, Token};
+
+type Readings = Vec<Arc<[f32]>>;
 
 /// Sites that are read at the same token, and whose rows are laid end to end.
 pub(super) type SiteGroup = Arc<[Site]>;
+
+/// What a prompt adds to a group of sites.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Arguments {
+    /// The tokens that it names to the read-out.
+    pub tokens: Arc<[Token]>,
+    /// The tokens of a pattern's named keys.
+    pub keys: Option<Arc<KeyTokens>>,
+}
+
+/// How a group's reading is put together.
+struct WatchedGroup {
+    /// The matcher's number for each tensor in turn, how many values it gives, and for a pattern its view.
+    parts: Vec<(usize, usize, Option<Arc<View>>)>,
+    /// Its index in `derivations`, unless the reading is a frame as it is.
+    derivation: Option<usize>,
+}
 
 #[derive(Default)]
 pub(super) struct StepTap {
     matcher: NodeMatcher,
     /// Indexed by the matcher's numbers.
     tensors: Vec<Watched>,
-    /// For each group, the matcher's number for each of its sites.
-    numbers: HashMap<*const Site, Vec<usize>>,
-    /// The same for each steering.
+    groups: HashMap<*const Site, WatchedGroup>,
+    derivations: Vec<Derivation>,
+    /// For each steering, the matcher's number for each of its sites.
     steered: HashMap<*const Intervention, Vec<usize>>,
     /// A row that several prompts share is read once.
     readings: HashMap<(*const Site, usize), usize>,
@@ -36,6 +58,11 @@ pub(super) struct StepTap {
     /// Rows that a GPU has yet to deliver, oldest first, each with its tensor's number and which of its copies they are.
     queued: VecDeque<(usize, Range<usize>, Later)>,
     reads_head: bool,
+    /// Whether any pattern is wanted, and if so whether its keys are in a cache.
+    patterns_use_cache: Option<bool>,
+    /// The pass's tokens by their numbers in the step. For patterns, a sequence that each belongs to.
+    pass_tokens: Range<usize>,
+    sequences: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -49,6 +76,7 @@ struct Watched {
     changes: Vec<Change>,
     /// How many of `changes` are made.
     changed: usize,
+    patterns: PatternQueue,
 }
 
 struct Change {
@@ -76,21 +104,58 @@ struct RowCopy {
 }
 
 impl StepTap {
-    /// Asks for a group's rows at the step's token number `token`. Returns the index of the
+    /// Asks for a group's rows at the step's token number `token`, in the session's graph. Returns the index of the
     /// reading in [`finish`](Self::finish)'s result.
-    pub fn want(&mut self, group: &SiteGroup, token: usize) -> usize {
-        if let Some(&reading) = self.readings.get(&(group.as_ptr(), token)) {
-            return reading;
+    pub fn want(&mut self, graph: &Graph, group: &SiteGroup, token: usize, arguments: &Arguments) -> usize {
+        if !self.groups.contains_key(&group.as_ptr()) {
+            self.watch(graph, group);
         }
-        if !self.numbers.contains_key(&group.as_ptr()) {
-            self.reads_head |= group.iter().any(|site| site.depth == Depth::FULL);
-            let numbers = group.iter().map(|site| self.add(&site.address, Some(site.layout))).collect();
-            self.numbers.insert(group.as_ptr(), numbers);
+        // Named keys differ from prompt to prompt, so such a pattern is not shared.
+        let known = self.readings.get(&(group.as_ptr(), token)).filter(|_| arguments.keys.is_none());
+        let read = known.copied().unwrap_or_else(|| self.add_reading(group, token, arguments));
+        let Some(derivation) = self.groups[&group.as_ptr()].derivation else { return read };
+        let result = self.values.len();
+        self.derivations[derivation].requests.push(Request { read, result, tokens: arguments.tokens.clone() });
+        self.values.push(Arc::default());
+        result
+    }
+
+    fn watch(&mut self, graph: &Graph, group: &SiteGroup) {
+        self.reads_head |= group.iter().any(|site| site.depth == Depth::FULL);
+        let mut parts = Vec::new();
+        for site in group.iter().chain(group[0].readout().and_then(|readout| readout.residual())) {
+            let (address, Layout { width, .. }) = (site.address_in(graph), site.layout);
+            match &site.view.form {
+                Form::Pattern(_) => {
+                    let number = self.add(address, None);
+                    self.tensors[number].patterns.layer = site.label.layer.unwrap_or_default();
+                    self.patterns_use_cache = Some(graph.uses_cache());
+                    parts.push((number, site.read_width(), Some(site.view.clone())));
+                }
+                Form::Router { chosen, .. } => {
+                    let of_chosen = Layout { inner: 1, ..site.layout };
+                    parts.push((self.add(address, Some(site.layout)), width, None));
+                    parts.push((self.add(chosen, Some(of_chosen)), width, None));
+                }
+                _ => parts.push((self.add(address, Some(site.layout)), width, None)),
+            }
         }
+        let derivation = group.iter().any(Site::is_derived).then_some(self.derivations.len());
+        self.derivations.extend(derivation.map(|_| Derivation { group: group.clone(), requests: Vec::new() }));
+        self.groups.insert(group.as_ptr(), WatchedGroup { parts, derivation });
+    }
+
+    fn add_reading(&mut self, group: &SiteGroup, token: usize, arguments: &Arguments) -> usize {
         let (reading, mut offset) = (self.values.len(), 0);
-        for (site, &number) in group.iter().zip(&self.numbers[&group.as_ptr()]) {
-            self.tensors[number].copies.push(RowCopy { token, reading, offset });
-            offset += site.width();
+        for (number, width, pattern) in &self.groups[&group.as_ptr()].parts {
+            let Watched { copies, patterns, .. } = &mut self.tensors[*number];
+            match pattern.clone() {
+                Some(view) => {
+                    patterns.wanted.push(WantedPattern { token, reading, offset, view, keys: arguments.keys.clone() })
+                }
+                None => copies.push(RowCopy { token, reading, offset }),
+            }
+            offset += width;
         }
         self.values.push(std::iter::repeat_n(0.0, offset).collect());
         self.readings.insert((group.as_ptr(), token), reading);
@@ -133,15 +198,13 @@ impl StepTap {
         self.exit.is_some() && self.offered == self.exit
     }
 
-    /// Returns the readings. Fails if any row was not steered or not copied.
-    pub fn finish(self) -> Result<Vec<Arc<[f32]>>, TapError> {
-        match self
-            .tensors
-            .iter()
-            .find(|tensor| tensor.done < tensor.copies.len() || tensor.changed < tensor.changes.len())
-        {
+    /// Returns the readings, and how to derive those that are still empty. Fails if any row was not steered or not read.
+    pub fn finish(self) -> Result<(Readings, Vec<Derivation>), TapError> {
+        let is_done =
+            |it: &&Watched| it.done == it.copies.len() && it.changed == it.changes.len() && it.patterns.is_done();
+        match self.tensors.iter().find(|tensor| !is_done(tensor)) {
             Some(tensor) => Err(format!("the model did not compute `{}` for every token", tensor.name).into()),
-            None => Ok(self.values),
+            None => Ok((self.values, self.derivations)),
         }
     }
 
@@ -155,7 +218,8 @@ impl StepTap {
     }
 
     fn has_work(&self, number: usize) -> bool {
-        !self.due(number).is_empty() || !self.changes_due(number).is_empty()
+        let has_patterns = !self.tensors[number].patterns.due(self.pass_tokens.end).is_empty();
+        !self.due(number).is_empty() || !self.changes_due(number).is_empty() || has_patterns
     }
 
     /// The changes to a tensor that fall in this pass.
@@ -176,8 +240,13 @@ impl StepTap {
 impl Tap for StepTap {
     fn begin(&mut self, pass: Pass<'_>) {
         if pass.offset == 0 {
-            self.tensors.iter_mut().for_each(|tensor| tensor.copies.sort_unstable());
+            for tensor in &mut self.tensors {
+                tensor.copies.sort_unstable();
+                tensor.patterns.sort();
+            }
         }
+        self.pass_tokens = pass.offset..pass.offset + pass.rows.len();
+        self.sequences = self.patterns_use_cache.iter().flat_map(|_| pass.rows).map(|row| row.sequences[0]).collect();
         self.matcher.rewind();
         self.pass = PassRows::of(pass);
         self.awaits_input = pass.rows[0].media.is_some();
@@ -196,6 +265,10 @@ impl Tap for StepTap {
             self.copy(number, &input)?;
         }
         self.offered.map_or(Ok(()), |number| self.change(number, tensor).and_then(|()| self.copy(number, tensor)))?;
+        if let Some((number, uses_cache)) = self.offered.zip(self.patterns_use_cache) {
+            let pass = PatternPass { tokens: self.pass_tokens.clone(), sequences: &self.sequences, uses_cache };
+            self.tensors[number].patterns.read(tensor, pass, &mut self.values)?;
+        }
         Ok(if self.has_left_early() { Flow::Exit } else { Flow::Continue })
     }
 

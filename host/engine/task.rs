@@ -4,9 +4,10 @@
 use std::sync::Arc;
 
 use super::generate::{Sampled, Split};
+use super::site::Depth;
 use super::steer::{Steered, mix};
-use super::step_tap::SiteGroup;
-use super::{Finish, Generation, Latency, Logprob};
+use super::step_tap::{Arguments, SiteGroup};
+use super::{Finish, Generation, Latency, Logprob, Site};
 use crate::llama::{MediaRow, Token};
 use crate::prompt::Placed;
 
@@ -19,11 +20,47 @@ pub struct TaskId {
     pub prompt: u64,
 }
 
+/// Identifies a sequence within an engine: a prompt's own, or that of one of its choices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct SequenceId {
+    pub job: u64,
+    pub prompt: u64,
+    /// 0 for the prompt's own, and else the choice's index plus 1.
+    pub branch: usize,
+}
+
+/// A prompt with a choice after it.
+#[derive(Debug, Clone)]
+pub(super) struct Choice {
+    /// The number of the prompt's tokens that it begins with.
+    pub shared: usize,
+    /// Its further tokens.
+    rest: Vec<Token>,
+    /// How many of its last tokens are scored.
+    pub scored: usize,
+}
+
+impl Choice {
+    /// Its tokens are the first `kept` of the prompt's, and then `rest`.
+    pub fn new(prompt: &[Token], kept: usize, rest: Vec<Token>, scored: usize) -> Self {
+        let same = prompt[kept..].iter().zip(&rest).take_while(|(a, b)| a == b).count();
+        Self { shared: kept + same, rest: rest[same..].to_vec(), scored }
+    }
+
+    pub fn length(&self) -> usize {
+        self.shared + self.rest.len()
+    }
+}
+
 /// A prompt ready to be decoded, with the rows that are wanted of it.
 #[derive(Debug, Clone)]
 pub struct Task {
     pub(super) id: TaskId,
+    /// As in [`SequenceId`].
+    pub(super) branch: usize,
     pub(super) tokens: Vec<Token>,
+    /// How many of the tokens steering takes for the prompt's. The others count as generated.
+    pub(super) prompt_length: usize,
     pub(super) media: Vec<Placed>,
     pub(super) groups: Arc<[SiteGroup]>,
     /// The positions to capture, in order, each with an index into `groups`.
@@ -32,9 +69,68 @@ pub struct Task {
     pub(super) generated_reads: Vec<usize>,
     pub(super) steered: Vec<Steered>,
     pub(super) generate: Option<Arc<Generation>>,
+    /// One for each group.
+    pub(super) arguments: Vec<Arguments>,
+    /// The group that scores a token, if the plan scores.
+    pub(super) scorer: Option<SiteGroup>,
+    /// The positions whose next token is scored, in order.
+    pub(super) scored: Vec<usize>,
+    pub(super) choices: Vec<Choice>,
+    /// The depth to which it is computed at least.
+    pub(super) least_depth: Option<Depth>,
 }
 
 impl Task {
+    pub(super) fn sequence_id(&self) -> SequenceId {
+        SequenceId { job: self.id.job, prompt: self.id.prompt, branch: self.branch }
+    }
+
+    /// Whether nothing is wanted of it but the scores of its choices.
+    pub(super) fn is_only_choices(&self) -> bool {
+        !self.choices.is_empty() && self.reads.is_empty() && self.scored.is_empty() && self.generate.is_none()
+    }
+
+    /// A task for the prompt itself, if it needs one, and a task for each choice.
+    pub(super) fn into_branches(mut self) -> impl Iterator<Item = Self> {
+        // Only sequences of one depth share rows.
+        let scorer = self.scorer.iter().map(|group| group[0].depth);
+        let depths = self.groups.iter().flat_map(|group| group.iter()).map(|site| site.depth).chain(scorer);
+        self.least_depth =
+            depths.chain(self.generate.as_ref().map(|_| Depth::FULL)).max().filter(|_| self.scorer.is_some());
+        let (is_needed, choices) = (!self.is_only_choices(), std::mem::take(&mut self.choices));
+        let branch = |(branch, choice): (usize, Choice)| Self {
+            id: self.id,
+            branch,
+            tokens: [&self.tokens[..choice.shared], &choice.rest].concat(),
+            prompt_length: choice.shared,
+            media: self.media.clone(),
+            groups: Arc::default(),
+            reads: Vec::new(),
+            generated_reads: Vec::new(),
+            steered: self.steered.clone(),
+            generate: None,
+            arguments: Vec::new(),
+            scorer: self.scorer.clone(),
+            scored: (choice.length() - choice.scored - 1..choice.length() - 1).collect(),
+            choices: Vec::new(),
+            least_depth: self.least_depth,
+        };
+        let branches = Vec::from_iter((1..).zip(choices).map(branch));
+        is_needed.then_some(self).into_iter().chain(branches)
+    }
+
+    /// Every site that is read of it.
+    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
+        self.groups.iter().chain(&self.scorer).flat_map(|group| group.iter())
+    }
+
+    /// The first and the last position of which anything is read.
+    pub(super) fn wanted(&self) -> Option<(usize, usize)> {
+        let ends = [self.reads.first(), self.reads.last()].into_iter().flatten().map(|&(position, _)| position);
+        let ends = ends.chain(self.scored.first().into_iter().chain(self.scored.last()).copied());
+        ends.clone().min().zip(ends.max())
+    }
+
     /// How many of its prompt's tokens are media.
     pub(crate) fn media_tokens(&self) -> usize {
         self.media.iter().map(|placed| placed.encoded.count()).sum()
@@ -47,7 +143,7 @@ impl Task {
 
     /// The steerings that change a position, in order.
     pub(super) fn steering(&self, position: usize) -> impl Iterator<Item = &Steered> {
-        self.steered.iter().filter(move |steered| steered.covers(position, self.tokens.len()))
+        self.steered.iter().filter(move |steered| steered.covers(position, self.prompt_length))
     }
 
     /// A hash of the steering and media at each position of the prompt, and one more for all generated positions.
@@ -70,8 +166,9 @@ impl Task {
         self.media.iter().find_map(|placed| placed.encoded.row(position.checked_sub(placed.start)?))
     }
 
+    /// The tokens of its prompt and its choices. Each choice also counts for a sixteenth of the prompt, which it holds again.
     pub(crate) fn prompt_tokens(&self) -> usize {
-        self.tokens.len()
+        self.tokens.len() + self.choices.iter().map(|choice| choice.rest.len() + choice.shared / 16).sum::<usize>()
     }
 }
 
@@ -98,6 +195,8 @@ impl Event {
 pub(super) enum EventKind {
     /// A group's rows at a position of the prompt. These events come in order of position.
     Read { group: usize, position: usize, values: Arc<[f32]> },
+    /// The log-probability of the token at a position, of the prompt or of one of its choices.
+    Scored { choice: Option<usize>, position: usize, logprob: f32, is_greedy: bool },
     /// A generated token, with each group's rows for it.
     Token { sampled: Sampled, reads: Vec<(usize, Arc<[f32]>)> },
     /// Tokens were fed to close a thought block.
@@ -109,7 +208,7 @@ pub(super) enum EventKind {
     /// The last event of a task that generates: why it ended, text that had been held back, and the
     /// log-probability of the token that ended it.
     Ended { finish: Finish, rest: Split, logprob: Option<Logprob> },
-    /// The last event of a task that does not generate.
+    /// The last event of a task that does not generate, but for the scores of its choices.
     Done,
     /// The last event of a task whose sampling failed, or that does not fit the memory.
     Failed(String),

@@ -6,10 +6,10 @@ use std::time::Instant;
 use super::generate::{Generator, Next, Sampled, Split};
 use super::scheduler::{Sequence, Span};
 use super::site::Depth;
-use super::step_tap::StepTap;
+use super::step_tap::{Arguments, StepTap};
 use super::task::EventKind;
-use super::{Finish, Latency, Task};
-use crate::llama::{Error, Keep, Row, Session, Token};
+use super::{Finish, Latency, Site, Task};
+use crate::llama::{Error, Graph, Keep, Row, Session, Token};
 use crate::prompt::Placed;
 
 /// Which parts of a prompt's computation the engine may skip.
@@ -37,7 +37,8 @@ pub(super) struct TaskState {
 /// A group's rows at a position, and their index among the step's readings.
 pub(super) struct PendingRead {
     position: usize,
-    group: usize,
+    /// None for the score of the next token.
+    group: Option<usize>,
     reading: usize,
 }
 
@@ -63,10 +64,14 @@ impl TaskState {
         let depths = task.reads.iter().flat_map(|&(_, group)| task.groups[group].iter().map(|site| site.depth));
         // A prompt of which nothing is read must not make its step any deeper.
         let shallowest = || task.groups.iter().flat_map(|group| group.iter().map(|site| site.depth)).min();
-        let depth =
-            depths.max().or_else(shallowest).filter(|_| shortcuts.upper_layers && !generates).unwrap_or(Depth::FULL);
+        let depth = depths
+            .chain(task.least_depth)
+            .max()
+            .or_else(shallowest)
+            .filter(|_| shortcuts.upper_layers && !generates)
+            .unwrap_or(Depth::FULL);
         let length = match shortcuts.later_tokens && shortcuts.is_causal && !generates {
-            true => task.reads.last().map_or(1, |&(position, _)| position + 1),
+            true => task.wanted().map_or(1, |(_, last)| last + 1),
             false => task.tokens.len(),
         };
         let media_blocks =
@@ -74,9 +79,9 @@ impl TaskState {
         let length = media_blocks.last().map_or(length, |block| block.end.max(length));
         let blocks = if shortcuts.is_causal { media_blocks } else { Vec::from_iter(std::iter::once(0..length)) };
         let hashes = task.hashes();
-        let wanted_from = task.reads.first().map_or(length - 1, |&(position, _)| position);
+        let wanted_from = task.wanted().map_or(length - 1, |(first, _)| first);
         let sequence = Sequence {
-            id: task.id,
+            id: task.sequence_id(),
             tokens: task.tokens[..length].to_vec(),
             hashes,
             blocks,
@@ -94,7 +99,13 @@ impl TaskState {
 
     /// Tells the tap which rows of its span to copy, and marks the rows that must go through the last layer.
     /// `last` says how far the last token goes when nothing is sampled from it.
-    pub fn route(&mut self, span: &Span, rows: &mut [Row], tap: &mut StepTap, last: Keep) -> Vec<PendingRead> {
+    pub fn route(
+        &mut self,
+        span: &Span,
+        rows: &mut [Row],
+        (tap, graph): (&mut StepTap, &Graph),
+        last: Keep,
+    ) -> Vec<PendingRead> {
         self.started.get_or_insert_with(Instant::now);
         let (task, end) = (&self.task, span.start + span.rows.len());
         let mut keep = |position: usize, keep: Keep| {
@@ -108,13 +119,28 @@ impl TaskState {
         let reads = &task.reads[task.reads.partition_point(|&(position, _)| position < span.start)..];
         let generated = self.unreported.iter().map(|sampled| sampled.position).chain(self.length..end);
         let fed_back = generated.flat_map(|position| task.generated_reads.iter().map(move |&group| (position, group)));
-        let want = |(position, group): (usize, usize)| {
-            if task.groups[group].iter().any(|site| site.layout.kept_only) {
+        let reads = reads.iter().copied().chain(fed_back).map(|(position, group)| (position, Some(group)));
+        let scored = task.scored[task.scored.partition_point(|&position| position < span.start)..].iter();
+        let is_due = |&(position, _): &(usize, _)| position < end;
+        let want = |(position, group): (usize, Option<usize>)| {
+            let (sites, arguments) = match group {
+                Some(group) => (&task.groups[group], &task.arguments[group]),
+                None => (task.scorer.as_ref()?, &Arguments { tokens: [task.tokens[position + 1]].into(), keys: None }),
+            };
+            if sites.iter().any(Site::needs_last_layer) {
                 keep(position, Keep::State);
             }
-            PendingRead { position, group, reading: tap.want(&task.groups[group], span.rows[position - span.start]) }
+            Some(PendingRead {
+                position,
+                group,
+                reading: tap.want(graph, sites, span.rows[position - span.start], arguments),
+            })
         };
-        reads.iter().copied().chain(fed_back).take_while(|&(position, _)| position < end).map(want).collect()
+        reads
+            .take_while(is_due)
+            .chain(scored.map(|&position| (position, None)).take_while(is_due))
+            .filter_map(want)
+            .collect()
     }
 
     /// Reports what a step computed for it, and chooses its next token if it has reached its end.
@@ -130,12 +156,24 @@ impl TaskState {
     ) -> (NextAction, usize) {
         let values = |wanted: &PendingRead| result.readings[wanted.reading].clone();
         for it in wanted.iter().filter(|it| it.position < self.task.tokens.len()) {
-            report(EventKind::Read { group: it.group, position: it.position, values: values(it) });
+            let (choice, values) = (self.task.branch.checked_sub(1), values(it));
+            report(match it.group {
+                Some(group) => EventKind::Read { group, position: it.position, values },
+                None => EventKind::Scored {
+                    choice,
+                    position: it.position + 1,
+                    logprob: values[0],
+                    is_greedy: values[1] > 0.0,
+                },
+            });
         }
         let mut draft = &span.draft[..];
         loop {
             if let Some(sampled) = self.unreported.take() {
-                let reads = wanted.iter().filter(|it| it.position == sampled.position).map(|it| (it.group, values(it)));
+                let reads = wanted
+                    .iter()
+                    .filter(|it| it.position == sampled.position)
+                    .filter_map(|it| Some((it.group?, values(it))));
                 report(EventKind::Token { reads: reads.collect(), sampled });
             }
             let Some(&row) = span.rows.get(self.length - 1 - span.start) else { return (NextAction::Wait, 0) };
@@ -163,7 +201,7 @@ impl TaskState {
         report: &mut impl FnMut(EventKind),
     ) -> Result<NextAction, Error> {
         let Some(settings) = &self.task.generate else {
-            report(EventKind::Done);
+            (self.task.branch == 0).then(|| report(EventKind::Done));
             return Ok(NextAction::Finish);
         };
         let is_first = self.generator.is_none();

@@ -67,6 +67,13 @@ impl Adapters {
         Ok(adapters)
     }
 
+    /// What each adapter adds to one of the model's matrices.
+    pub fn factors(&self, weights: &sys::ggml_tensor) -> Vec<shim::tl_low_rank> {
+        // SAFETY: a lookup by name in a live adapter.
+        let of = |(&raw, &scale): (&_, &f32)| unsafe { shim::tl_lora_factors(raw, scale, weights) };
+        self.raw.iter().zip(&self.scales).map(of).filter(|factors| !factors.a.is_null()).collect()
+    }
+
     /// # Safety
     /// The context is live, and of the adapters' model.
     pub unsafe fn apply(mut self, context: *mut sys::llama_context) -> Result<(), Error> {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::arithmetic::NodeSetup;
 use super::batch::Batch;
+use super::multiplier::Multiplier;
 use super::tap::{ActiveTap, TapCell, trampoline};
 use super::transfer::Transfers;
 use super::{Arithmetic, Error, Keep, Memory, Model, Row, backend, shim, sys};
@@ -32,8 +33,20 @@ pub(super) struct Sizes {
 
 /// The user data of the evaluation callback.
 struct Callback {
-    setup: NodeSetup,
+    setup: Rc<NodeSetup>,
     tap_cell: TapCell,
+}
+
+/// The work that we give a context's backends beside its passes.
+pub(super) struct Devices {
+    pub transfers: Transfers,
+    pub multiplier: Multiplier,
+}
+
+impl Devices {
+    pub fn context(&self) -> *mut sys::llama_context {
+        self.multiplier.context.as_ptr()
+    }
 }
 
 pub(super) struct Context {
@@ -41,7 +54,7 @@ pub(super) struct Context {
     pool: Rc<ThreadPool>,
     /// An `Rc` only because C holds its address, which a `Box`'s aliasing rules do not allow.
     callback: Rc<Callback>,
-    transfers: Rc<Transfers>,
+    pub devices: Rc<Devices>,
     /// The flag that C reads in order to abort a pass.
     abort: Option<Arc<AtomicBool>>,
     pub model: Model,
@@ -81,8 +94,8 @@ impl Context {
         adjust: impl FnOnce(&mut sys::llama_context_params),
     ) -> Result<Self, Error> {
         backend::enter();
-        let setup = NodeSetup::new(model, sizes.arithmetic, sizes.ubatch)?;
-        let callback = Rc::new(Callback { setup, tap_cell: TapCell::empty() });
+        let setup = Rc::new(NodeSetup::new(model, sizes.arithmetic, sizes.ubatch)?);
+        let callback = Rc::new(Callback { setup: setup.clone(), tap_cell: TapCell::empty() });
         // SAFETY: takes no arguments.
         let mut params = unsafe { sys::llama_context_default_params() };
         params.n_ctx = sizes.cache as u32;
@@ -116,7 +129,10 @@ impl Context {
             sys::llama_attach_threadpool(raw.as_ptr(), pool.0, pool.0);
             pool
         };
-        let context = Self { raw, pool, callback, transfers: Rc::default(), abort: None, model: model.clone() };
+        // SAFETY: dropping the context releases it first.
+        let multiplier = unsafe { Multiplier::new(raw, setup) };
+        let devices = Rc::new(Devices { transfers: Transfers::default(), multiplier });
+        let context = Self { raw, pool, callback, devices, abort: None, model: model.clone() };
         // SAFETY: the context is this model's.
         unsafe { model.adapters().apply(context.as_raw()) }.map(|()| context)
     }
@@ -202,12 +218,12 @@ impl Context {
         };
         let status = match &mut tap {
             Some(active) => {
-                active.context = Some((self.raw, self.transfers.clone()));
+                active.devices = Some(self.devices.clone());
                 self.callback.tap_cell.lend(active, decode)
             }
             None => decode(),
         };
-        let arrived = self.transfers.finish();
+        let arrived = self.devices.transfers.finish();
         match (status, tap.and_then(|active| active.failure.take())) {
             (_, Some(error)) => Err(error),
             (0, None) => arrived.and_then(|()| backend::check_log().map_err(Error::Decode)).map(|()| true),
@@ -285,6 +301,7 @@ unsafe extern "C" fn on_dry_node(node: *mut sys::ggml_tensor, ask: bool, callbac
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.devices.multiplier.release();
         // SAFETY: we own the context, and free it before the pool that it refers to.
         unsafe { sys::llama_free(self.as_raw()) }
     }

@@ -6,7 +6,7 @@ use super::batch::Batch;
 use super::context::{Context, Sizes};
 use super::footprint::{Footprint, TrialMemory};
 use super::tap::ActiveTap;
-use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Op, Row, Tap, TapError, Tensor, backend, sys};
+use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Op, Row, Tap, TapError, Tensor, backend, shim, sys};
 
 /// How to recognise a node in any pass.
 ///
@@ -61,11 +61,27 @@ impl GraphNode {
     }
 }
 
+/// What it takes to do a node's operation again on other rows.
+#[derive(Debug, Clone)]
+pub(crate) struct Detail {
+    /// Its extents in a trial pass, innermost first.
+    pub shape: [usize; 4],
+    /// The name of the operand that is one of the model's weights or an adapter's.
+    pub weight: Option<String>,
+    /// A norm's epsilon, or a scale's factor and offset.
+    pub parameters: [f32; 2],
+    pub is_tanh: bool,
+}
+
 /// The nodes that a model computes, in order.
 #[derive(Debug)]
 pub struct Graph {
     nodes: Vec<GraphNode>,
+    details: Vec<Detail>,
     by_name: HashMap<String, Vec<usize>>,
+    /// The last product with each of the model's matrices.
+    by_matrix: HashMap<String, usize>,
+    architecture: String,
     memory: Memory,
     /// Whether a pass goes through a cache. An encoder's does not, even if llama.cpp has made one.
     uses_cache: bool,
@@ -86,6 +102,23 @@ impl Graph {
     /// The kind of cache in which the model keeps earlier tokens.
     pub fn memory(&self) -> Memory {
         self.memory
+    }
+
+    pub(crate) fn detail(&self, node: usize) -> &Detail {
+        &self.details[node]
+    }
+
+    /// The node that multiplies with the model's matrix of this name.
+    pub(crate) fn product_with(&self, matrix: &str) -> Option<usize> {
+        self.by_matrix.get(matrix).copied()
+    }
+
+    pub(crate) fn architecture(&self) -> &str {
+        &self.architecture
+    }
+
+    pub(crate) fn uses_cache(&self) -> bool {
+        self.uses_cache
     }
 
     pub(super) fn footprint(&self) -> &Footprint {
@@ -126,14 +159,17 @@ impl Graph {
         let outputs = if memory == Memory::Bidirectional { tokens } else { 5 };
         let (_, long) = TrialPass::run(model, sizes(512, tokens, outputs), 5)?;
         let footprint = Footprint::new(&short.measured, &long.measured);
-        let long_shapes: HashMap<_, _> = long.nodes.iter().map(|traced| (&traced.address, traced.shape)).collect();
+        let long_shapes: HashMap<_, _> =
+            long.nodes.iter().map(|traced| (&traced.address, traced.detail.shape)).collect();
         let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
         let mut nodes = Vec::with_capacity(short.nodes.len());
         for traced in &short.nodes {
             let layout = match long_shapes.get(&traced.address) {
                 _ if !traced.is_f32 => Err("does not hold f32 values"),
                 _ if traced.is_rotated => Err("is in a rotated basis, as a quantised cache has it"),
-                Some(&shape) if is_stable(&traced.address.name) => layout((&short, traced.shape), (&long, shape)),
+                Some(&shape) if is_stable(&traced.address.name) => {
+                    layout((&short, traced.detail.shape), (&long, shape))
+                }
                 _ => Err("is not computed for every batch size"),
             };
             let node =
@@ -145,7 +181,19 @@ impl Graph {
         }
         // SAFETY: a getter on a live model.
         let uses_cache = footprint.has_cache() && !unsafe { sys::llama_model_has_encoder(model.as_raw()) };
-        Ok(Self { nodes, by_name, memory, uses_cache, footprint })
+        let details = Vec::from_iter(short.nodes.into_iter().map(|traced| traced.detail));
+        let products = (0..nodes.len()).filter(|&node| nodes[node].op == Op::MUL_MAT);
+        let by_matrix = products.filter_map(|node| Some((details[node].weight.clone()?, node))).collect();
+        Ok(Self {
+            nodes,
+            details,
+            by_name,
+            by_matrix,
+            architecture: model.architecture(),
+            memory,
+            uses_cache,
+            footprint,
+        })
     }
 }
 
@@ -182,7 +230,7 @@ struct TracedNode {
     raw: *const sys::ggml_tensor,
     address: Address,
     op: Op,
-    shape: [usize; 4],
+    detail: Detail,
     is_f32: bool,
     is_rotated: bool,
     sources: Vec<usize>,
@@ -259,6 +307,20 @@ fn operands(node: Node<'_>) -> impl Iterator<Item = (usize, Node<'_>)> {
     (0..node.0.src.len()).filter_map(move |operand| Some((operand, node.source(operand)?)))
 }
 
+impl Detail {
+    fn of(node: Node<'_>) -> Self {
+        let endings = [".weight", ".bias", ".scale", ".lora_a", ".lora_b"];
+        let is_weight = |it: &Node| it.op() == Op::NONE && endings.iter().any(|ending| it.name().ends_with(ending));
+        Self {
+            shape: node.shape(),
+            weight: operands(node).map(|(_, operand)| operand).find(is_weight).map(|it| it.name().to_owned()),
+            // SAFETY: the call only reads the node.
+            parameters: [0, 1].map(|index| unsafe { shim::tl_node_parameter(node.0, index) }),
+            is_tanh: node.0.op == sys::GGML_OP_UNARY && node.0.op_params[0] == sys::GGML_UNARY_OP_TANH as i32,
+        }
+    }
+}
+
 impl Tap for TrialPass {
     fn wants(&mut self, node: Node<'_>) -> bool {
         let raw = std::ptr::from_ref(node.0);
@@ -277,7 +339,7 @@ impl Tap for TrialPass {
             raw,
             address: locate(node),
             op: node.op(),
-            shape: node.shape(),
+            detail: Detail::of(node),
             is_f32: node.is_f32(),
             is_rotated: false,
             sources,

@@ -10,8 +10,10 @@ use super::adapter::{Adapters, Lora};
 use super::arithmetic::Attention;
 use super::device::Device;
 use super::gelu::Gelu;
+use super::matrix::Vectors;
 use super::placement::{Placement, WeightSizes};
 use super::vocab::{Vocab, template_beside};
+use super::weights::{StoredWeight, StoredWeights};
 use super::{Arithmetic, Draft, Drafter, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
 
 /// How many layers to place on a GPU.
@@ -56,6 +58,8 @@ struct ModelData {
     gpu_layers: usize,
     has_mtp: bool,
     short_context: Option<usize>,
+    stored: StoredWeights,
+    vectors: Vectors,
     graphs: [OnceLock<Graph>; Attention::COUNT],
     checked_drafts: Mutex<Vec<CheckedDraft>>,
 }
@@ -87,6 +91,7 @@ impl Model {
         std::fs::File::open(path).map_err(|error| failed(error.to_string()))?;
         let c_path = backend::c_path(path).map_err(failed)?;
 
+        let stored = StoredWeights::new(path);
         cpu::check_variant()?;
         let Placement { layers: offloaded, devices, mut shares } = Placement::choose(&c_path, options)?;
         // SAFETY: takes no arguments.
@@ -127,6 +132,8 @@ impl Model {
             has_mtp: options.mtp,
             // SAFETY: the model is loaded.
             short_context: unsafe { metadata(raw, "tapline.short_context") }.and_then(|it| it.parse().ok()),
+            stored,
+            vectors: Vectors::default(),
             graphs: Default::default(),
             checked_drafts: Mutex::default(),
         }));
@@ -285,6 +292,15 @@ impl Model {
 
     pub(super) fn adapters(&self) -> Adapters {
         self.0.adapters.clone()
+    }
+
+    pub(super) fn vectors(&self) -> &Vectors {
+        &self.0.vectors
+    }
+
+    /// A tensor as the model's file has it.
+    pub(super) fn stored_weight(&self, name: &str) -> Result<&StoredWeight, String> {
+        self.0.stored.find(self.path(), name)
     }
 
     pub(super) fn has_mtp(&self) -> bool {

@@ -9,7 +9,7 @@ use super::draft::{self, Speculator};
 use super::slot_state::SlotState;
 use super::tap::{ActiveTap, catch_panic};
 use super::{
-    Draft, Encoded, Error, Graph, Keep, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, shim, sys,
+    Draft, Encoded, Error, Graph, Keep, Matrix, Memory, Model, Pass, Phase, Row, SessionOptions, Tap, Token, shim, sys,
 };
 
 /// One llama.cpp context over a shared [`Model`]: a cache, and sequences numbered from 0.
@@ -74,7 +74,7 @@ impl Session {
     }
 
     /// The tensors that it computes, which depend on its cache's type and its kernels.
-    pub(super) fn graph(&self) -> Result<&Graph, Error> {
+    pub(crate) fn graph(&self) -> Result<&Graph, Error> {
         self.model().graph_for(self.sizes.arithmetic)
     }
 
@@ -87,6 +87,11 @@ impl Session {
     /// While the flag is set, a decode on the CPU fails within one operation.
     pub(crate) fn abort_on(&mut self, flag: Arc<AtomicBool>) {
         self.context.abort_on(flag);
+    }
+
+    /// Multiplies each of some rows with a matrix, on the device that holds it and in the session's precision.
+    pub(crate) fn multiply(&self, matrix: &Matrix, rows: &[f32], products: &mut Vec<f32>) -> Result<(), Error> {
+        self.context.devices.multiplier.multiply(matrix, rows, products)
     }
 
     /// The most rows of a pass that may be kept, and the [`Keep`] from which a row counts towards that.

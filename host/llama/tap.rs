@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::rc::Rc;
 
-use super::transfer::Transfers;
+use super::context::Devices;
 use super::{Error, Graph, Node, Row, TapError, Tensor, backend, modules, shim, sys};
 
 /// Whether to go on computing after a tensor was read.
@@ -75,8 +75,8 @@ pub trait Tap {
 pub(super) struct ActiveTap<'tap> {
     tap: &'tap mut dyn Tap,
     may_exit: bool,
-    /// The context that computes the pass, if there is one, and its copies from a GPU.
-    pub(super) context: Option<(NonNull<sys::llama_context>, Rc<Transfers>)>,
+    /// Those of the context that computes the pass, if there is one.
+    pub(super) devices: Option<Rc<Devices>>,
     /// Whether the pass's first node is in the CPU's memory.
     began_on_host: Option<bool>,
     pub(super) exited: bool,
@@ -85,7 +85,7 @@ pub(super) struct ActiveTap<'tap> {
 
 impl<'tap> ActiveTap<'tap> {
     pub(super) fn new(tap: &'tap mut dyn Tap, may_exit: bool) -> Self {
-        Self { tap, may_exit, context: None, began_on_host: None, exited: false, failure: None }
+        Self { tap, may_exit, devices: None, began_on_host: None, exited: false, failure: None }
     }
 
     /// Whether it is safe to exit at `node`. An exit skips only the rest of its own graph split, and later splits would
@@ -93,7 +93,7 @@ impl<'tap> ActiveTap<'tap> {
     /// lookup on the CPU, and then a GPU.
     fn is_in_last_split(&self, node: Node<'_>) -> bool {
         // SAFETY: a getter on the context that is calling us.
-        match self.context.as_ref().map_or(1, |(context, _)| unsafe { shim::tl_context_splits(context.as_ptr()) }) {
+        match self.devices.as_ref().map_or(1, |it| unsafe { shim::tl_context_splits(it.context()) }) {
             2 => self.began_on_host == Some(true) && !node.is_on_host(),
             splits => splits == 1,
         }
@@ -114,9 +114,9 @@ impl<'tap> ActiveTap<'tap> {
     /// Returns whether the tap wants the node.
     fn ask(&mut self, node: Node<'_>) -> Result<bool, Error> {
         let is_wanted = catch_panic(|| Ok(self.tap.wants(node)))?;
-        if let Some((context, transfers)) = self.context.as_ref().filter(|_| is_wanted) {
+        if let Some(devices) = self.devices.as_ref().filter(|_| is_wanted) {
             // SAFETY: the context is the one that is calling us about this node.
-            unsafe { transfers.skip_wait(context.as_ptr(), node) }?;
+            unsafe { devices.transfers.skip_wait(devices.context(), node) }?;
         }
         Ok(is_wanted)
     }
@@ -124,7 +124,7 @@ impl<'tap> ActiveTap<'tap> {
     /// Returns whether the pass goes on.
     fn show(&mut self, node: Node<'_>) -> Result<bool, Error> {
         backend::check_log().map_err(Error::Decode)?;
-        let tensor = Tensor(node, self.context.as_ref().map(|(_, transfers)| &**transfers));
+        let tensor = Tensor(node, self.devices.as_deref());
         let exits = catch_panic(|| self.tap.read(&tensor))? == Flow::Exit && self.may_exit;
         // Even if this pass has to go on, an earlier one may have left its upper layers stale.
         self.exited |= exits;

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
+use super::context::Devices;
 use super::transfer::{Later, Transfers};
 use super::{Error, backend, shim, sys};
 
@@ -22,6 +23,16 @@ impl Op {
     pub const NORM: Self = Self(sys::GGML_OP_NORM);
     pub const RMS_NORM: Self = Self(sys::GGML_OP_RMS_NORM);
     pub const GET_ROWS: Self = Self(sys::GGML_OP_GET_ROWS);
+    pub(crate) const MUL_MAT: Self = Self(sys::GGML_OP_MUL_MAT);
+    pub(crate) const SCALE: Self = Self(sys::GGML_OP_SCALE);
+    pub(crate) const SET_ROWS: Self = Self(sys::GGML_OP_SET_ROWS);
+    pub(crate) const FLASH_ATTENTION: Self = Self(sys::GGML_OP_FLASH_ATTN_EXT);
+
+    /// Whether it only copies its operand, or gives it another shape or type.
+    pub(crate) fn only_moves(self) -> bool {
+        let views = [sys::GGML_OP_VIEW, sys::GGML_OP_RESHAPE, sys::GGML_OP_PERMUTE, sys::GGML_OP_TRANSPOSE];
+        views.contains(&self.0) || [sys::GGML_OP_CONT, sys::GGML_OP_CPY].contains(&self.0)
+    }
 }
 
 /// A tensor's description. Its values may not exist yet.
@@ -77,19 +88,29 @@ impl<'graph> Node<'graph> {
         !self.buffer().is_null() && unsafe { sys::ggml_backend_buffer_is_host(self.buffer()) }
     }
 
+    /// Whether it is a weight that the CPU keeps in an order of its own, from which no row can be read back.
+    pub(super) fn is_repacked(self) -> bool {
+        // SAFETY: a weight has a buffer, and every type of buffer that is not the host's has a device.
+        !self.is_on_host()
+            && unsafe {
+                let device = sys::ggml_backend_buft_get_device(sys::ggml_backend_buffer_get_type(self.buffer()));
+                sys::ggml_backend_dev_type(device) == sys::GGML_BACKEND_DEVICE_TYPE_CPU
+            }
+    }
+
     /// Null until it is allocated.
     fn buffer(self) -> sys::ggml_backend_buffer_t {
         // SAFETY: a view's source lives as long as the view.
         unsafe { self.0.view_src.as_ref() }.unwrap_or(self.0).buffer
     }
 
-    fn error(self, problem: String) -> Error {
+    pub(super) fn error(self, problem: String) -> Error {
         Error::Tensor { name: self.name().to_owned(), problem }
     }
 }
 
 /// A tensor that has just been computed. Its buffer is reused once the tap returns.
-pub struct Tensor<'graph>(pub(super) Node<'graph>, pub(super) Option<&'graph Transfers>);
+pub struct Tensor<'graph>(pub(super) Node<'graph>, pub(super) Option<&'graph Devices>);
 
 impl<'graph> Tensor<'graph> {
     /// The tensor's name, shape and operation.
@@ -105,9 +126,18 @@ impl<'graph> Tensor<'graph> {
     /// Views it as rows of `f32`. The first `inner` axes make a row, and the rest count rows:
     /// 1 for `(width, tokens)`, and 2 for `(head size, heads, tokens)`.
     pub fn rows(&self, inner: usize) -> Result<Rows<'_>, Error> {
+        self.typed_rows(inner, &[sys::GGML_TYPE_F32])
+    }
+
+    /// Like [`rows`](Self::rows), but it may also hold `i32`, whose bits are then read as those of `f32`.
+    pub(crate) fn rows_of_bits(&self, inner: usize) -> Result<Rows<'_>, Error> {
+        self.typed_rows(inner, &[sys::GGML_TYPE_F32, sys::GGML_TYPE_I32])
+    }
+
+    fn typed_rows(&self, inner: usize, types: &[sys::ggml_type]) -> Result<Rows<'_>, Error> {
         let node = self.0;
         let (shape, strides) = (node.shape(), node.0.nb);
-        if !node.is_f32() {
+        if !types.contains(&node.0.type_) {
             return Err(node.error(format!("holds {}, and only f32 can be read", node.type_name())));
         }
         if inner >= shape.len() || shape[..inner].contains(&0) {
@@ -116,7 +146,7 @@ impl<'graph> Tensor<'graph> {
         if (inner > 0 && shape[0] > 1 && strides[0] != FLOAT) || strides.iter().any(|stride| stride % FLOAT != 0) {
             return Err(node.error(format!("has strides {strides:?}, so a row's values are not adjacent")));
         }
-        let rows = Rows { node, inner, transfers: self.1 };
+        let rows = Rows { node, inner, transfers: self.1.map(|devices| &devices.transfers) };
         if rows.count() > 0 && !self.is_backed() {
             return Err(node.error("does not lie within an allocated buffer".to_owned()));
         }

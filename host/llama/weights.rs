@@ -1,13 +1,16 @@
 //! The tensors of a GGUF, read from its files. A loaded model's may be on a GPU, or repacked for the CPU.
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::fs::File;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::{Node, backend, shim, sys};
 
 /// A tensor as a GGUF's header describes it.
-#[cfg_attr(not(feature = "python"), expect(dead_code))]
 pub(crate) struct StoredWeight {
     pub name: String,
     /// Its extents, outermost first.
@@ -56,30 +59,72 @@ impl StoredWeight {
         unsafe { sys::ggml_is_quantized(self.kind) }
     }
 
-    #[cfg(feature = "python")]
-    pub fn of_file(path: &std::path::Path) -> Result<Vec<Self>, String> {
+    pub fn of_file(path: &Path) -> Result<Vec<Self>, String> {
         Self::list(&backend::c_path(path)?)
     }
 
     /// Reads the values, and dequantises them.
     #[cfg(feature = "python")]
     pub fn read(&self) -> Result<Vec<f32>, String> {
-        use std::os::unix::fs::FileExt;
-
-        // Words, so that the blocks of any type are aligned.
-        let mut stored = vec![0f32; (self.bytes as usize).div_ceil(size_of::<f32>())];
-        let bytes = &mut bytemuck::cast_slice_mut(&mut stored)[..self.bytes as usize];
-        let read = std::fs::File::open(&self.part).and_then(|file| file.read_exact_at(bytes, self.offset));
-        read.map_err(|error| format!("cannot read {}: {error}", self.part.display()))?;
-        if self.kind == sys::GGML_TYPE_F32 {
-            return Ok(stored);
-        }
-        // SAFETY: ggml checked the type when it read the header.
-        let to_float = unsafe { (*sys::ggml_get_type_traits(self.kind)).to_float };
-        let to_float = to_float.ok_or_else(|| format!("`{}` holds integers, which are no weights", self.name))?;
-        let mut values = vec![0f32; self.shape.iter().product()];
-        // SAFETY: `stored` has the whole blocks of just so many values.
-        unsafe { to_float(stored.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64) };
-        Ok(values)
+        self.read_rows(0..self.height())
     }
+
+    pub(super) fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>, String> {
+        let offset = self.offset + self.bytes / self.height().max(1) as u64 * rows.start as u64;
+        dequantised(self.kind, rows.len() * self.shape.last().unwrap_or(&0), |bytes| {
+            let read = File::open(&self.part).and_then(|file| file.read_exact_at(bytes, offset));
+            read.map_err(|error| format!("cannot read {}: {error}", self.part.display()))
+        })
+    }
+
+    fn height(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
+    }
+}
+
+/// The tensors in the files of a loaded model, for as long as those are what was loaded.
+pub(super) struct StoredWeights {
+    stamp: Option<[i64; 4]>,
+    listed: OnceLock<Result<Vec<StoredWeight>, String>>,
+}
+
+impl StoredWeights {
+    /// Call it before the model is loaded.
+    pub fn new(path: &Path) -> Self {
+        Self { stamp: stamp(path), listed: OnceLock::new() }
+    }
+
+    pub fn find(&self, path: &Path, name: &str) -> Result<&StoredWeight, String> {
+        if stamp(path) != self.stamp {
+            return Err(format!("{} has changed since it was loaded", path.display()));
+        }
+        let listed = self.listed.get_or_init(|| StoredWeight::of_file(path)).as_ref()?;
+        listed.iter().find(|weight| weight.name == name).ok_or_else(|| format!("{} lacks it", path.display()))
+    }
+}
+
+fn stamp(path: &Path) -> Option<[i64; 4]> {
+    path.metadata().ok().map(|it| [it.ino() as i64, it.size() as i64, it.mtime(), it.mtime_nsec()])
+}
+
+/// Converts `count` values of a type to `f32`. They are whole rows, whose bytes `fill` provides.
+pub(super) fn dequantised(
+    kind: sys::ggml_type,
+    count: usize,
+    fill: impl FnOnce(&mut [u8]) -> Result<(), String>,
+) -> Result<Vec<f32>, String> {
+    // SAFETY: the type is that of a tensor which ggml has checked, and whose rows are whole blocks.
+    let (bytes, to_float) =
+        unsafe { (sys::ggml_row_size(kind, count as i64), (*sys::ggml_get_type_traits(kind)).to_float) };
+    // Words, so that the blocks of any type are aligned.
+    let mut stored = vec![0f32; bytes.div_ceil(size_of::<f32>())];
+    fill(&mut bytemuck::cast_slice_mut(&mut stored)[..bytes])?;
+    if kind == sys::GGML_TYPE_F32 {
+        return Ok(stored);
+    }
+    let (to_float, mut values) =
+        (to_float.ok_or("the tensor holds integers, which are no weights")?, vec![0f32; count]);
+    // SAFETY: `stored` has the whole blocks of just so many values.
+    unsafe { to_float(stored.as_ptr().cast(), values.as_mut_ptr(), count as i64) };
+    Ok(values)
 }

@@ -6,6 +6,7 @@
 
 use std::ptr;
 
+use super::constant::Constant;
 use super::{Error, Model, sys};
 
 const KEY: &str = "tapline.yarn_divisors";
@@ -18,15 +19,7 @@ const MAGNITUDE: usize = 8;
 
 /// A model's divisors, on the host and on each of its devices. It is empty if the model has none.
 #[derive(Default)]
-pub(super) struct Yarn(Vec<Divisors>);
-
-struct Divisors {
-    /// Null for the host.
-    device: sys::ggml_backend_dev_t,
-    context: *mut sys::ggml_context,
-    buffer: sys::ggml_backend_buffer_t,
-    tensor: *mut sys::ggml_tensor,
-}
+pub(super) struct Yarn(Vec<Constant>);
 
 impl Yarn {
     pub fn of(model: &Model) -> Result<Self, Error> {
@@ -38,7 +31,7 @@ impl Yarn {
             return Err(Error::Load { path: model.path().to_owned(), cause });
         }
         let devices = [ptr::null_mut()].into_iter().chain(model.devices().map(|device| device.0));
-        let copies = devices.map(|device| Divisors::new(device, &values)).collect::<Option<_>>();
+        let copies = devices.map(|device| Constant::new(device, &values, values.len())).collect::<Option<_>>();
         copies.map(Self).ok_or_else(|| Error::Session("a device has no memory left for RoPE's frequencies".into()))
     }
 
@@ -59,7 +52,7 @@ impl Yarn {
             }
         };
         // SAFETY: we own the tensors.
-        let fits = |it: &&Divisors| unsafe { 2 * (*it.tensor).ne[0] == i64::from(node.op_params[ROTATED]) };
+        let fits = |it: &&Constant| unsafe { 2 * (*it.tensor).ne[0] == i64::from(node.op_params[ROTATED]) };
         if let Some(divisors) = self.0.iter().filter(fits).find(|it| it.device == device) {
             // While it blends, ggml multiplies by YaRN's usual magnitude by itself.
             let magnitude = number(MAGNITUDE) * (1.0 - 0.1 * number(FREQUENCY_SCALE).ln());
@@ -67,38 +60,6 @@ impl Yarn {
                 node.op_params[index] = value.to_bits() as i32;
             }
             node.src[2] = divisors.tensor;
-        }
-    }
-}
-
-impl Divisors {
-    fn new(device: sys::ggml_backend_dev_t, values: &[f32]) -> Option<Self> {
-        // SAFETY: the device is the model's or null. The context has room for one tensor, which is as long as the values.
-        unsafe {
-            let mem_size = sys::ggml_tensor_overhead();
-            let context =
-                sys::ggml_init(sys::ggml_init_params { mem_size, mem_buffer: ptr::null_mut(), no_alloc: true });
-            let tensor = sys::ggml_new_tensor_1d(context, sys::GGML_TYPE_F32, values.len() as i64);
-            let kind = match device.is_null() {
-                true => sys::ggml_backend_cpu_buffer_type(),
-                false => sys::ggml_backend_dev_buffer_type(device),
-            };
-            let buffer = sys::ggml_backend_alloc_ctx_tensors_from_buft(context, kind);
-            let divisors = Self { device, context, buffer, tensor };
-            (!buffer.is_null()).then(|| {
-                sys::ggml_backend_tensor_set(tensor, values.as_ptr().cast(), 0, size_of_val(values));
-                divisors
-            })
-        }
-    }
-}
-
-impl Drop for Divisors {
-    fn drop(&mut self) {
-        // SAFETY: we own both, and a null buffer is allowed.
-        unsafe {
-            sys::ggml_backend_buffer_free(self.buffer);
-            sys::ggml_free(self.context);
         }
     }
 }

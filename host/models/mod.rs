@@ -89,6 +89,23 @@ pub(crate) fn locate_as(
     }
 }
 
+/// Downloads files from `ORG/REPO[/PATH][@REVISION]`, unless they are cached. `files` gives their paths from PATH.
+pub(crate) fn hub_files(name: &str, files: impl Fn(&str) -> Vec<String>) -> Result<Vec<std::path::PathBuf>, Error> {
+    let (place, revision) = name.split_once('@').map_or((name, None), |(place, revision)| (place, Some(revision)));
+    let words = Vec::from_iter(place.trim_end_matches('/').split('/'));
+    let is_plain = |word: &&str| !["", ".", ".."].contains(word) && !word.contains(['?', '#', '%', '\\']);
+    let repo = words.get(..2).filter(|_| words.iter().all(is_plain)).map(|words| words.join("/"));
+    let source = repo.and_then(|repo| hub::name::plain(&revision.map_or(repo.clone(), |it| format!("{repo}@{it}"))));
+    let Some(Source::Hub { repo, file: None, revision }) = source else {
+        return Err(Error::Source(format!(
+            "`hf:{name}` is not of the form hf:ORG/REPO/PATH, with an optional @REVISION"
+        )));
+    };
+    let quiet: OnProgress = std::sync::Arc::new(|_| {});
+    let mut hub = hub::Repo::open(&repo, revision.as_deref(), &quiet)?;
+    files(&words[2..].join("/")).iter().map(|file| import::CheckpointFiles::require(&mut hub, file)).collect()
+}
+
 /// Whether a model that has been located was imported. The name of a repository alone does not tell.
 pub(crate) fn was_imported(source: &Source) -> bool {
     match source {

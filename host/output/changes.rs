@@ -75,6 +75,8 @@ fn diff_keys(path: &str, then: &Json, now: &Json, found: &mut Vec<String>) {
         Vec::from_iter(path.split('.'))[..],
         ["plugins", _, "source" | "files" | "limits"]
             | ["steer", _, "vector"]
+            | ["capture", _, "readout", "project"]
+            | ["capture", _, "readout", "sae", "source"]
             | ["model", "lora", _, "source"]
             | ["generate", "sampler", _, "grammar", "file"]
     );

@@ -201,6 +201,9 @@ fn add(sum: &mut Manifest, other: &Manifest) {
     plus(&mut counts.decoded_tokens, more.decoded_tokens);
     plus(&mut counts.steps, more.steps);
     counts.usage.add(more.usage);
+    more.scores.inspect(|&scores| counts.scores.get_or_insert_default().add(scores));
+    counts.add_reconstructions(&more.reconstructions);
+    sum.metrics = counts.metrics();
     more.draft.inspect(|draft| counts.draft.get_or_insert_default().add(draft.drafted, draft.accepted));
     sum.captures
         .values_mut()

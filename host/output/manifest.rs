@@ -1,5 +1,6 @@
 //! `manifest.json`: what ran, and what each array is.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{SWEEP_FILE, open_regular};
 use super::{Error, Shard, ShardInfo};
-use crate::engine::{Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Stats, Totals, Usage};
+use crate::engine::{
+    Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Reconstruction, ScoreSums, Stats, Totals, Usage,
+};
 use crate::llama::{self, Model};
 
 /// The content of a run folder's `manifest.json`: what ran, and what each array holds.
@@ -52,6 +55,9 @@ pub struct Manifest {
     pub fast_paths: FastPaths,
     /// The numbers of prompts and tokens processed.
     pub counts: Counts,
+    /// What follows from the scores, such as `accuracy`, and for each SAE `NAME.l0` and `NAME.explained_variance`.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub metrics: IndexMap<String, f64>,
     /// The time spent on loading and on running.
     pub timings: Timings,
     /// The result of `--verify`, if that was asked for.
@@ -93,12 +99,15 @@ impl Manifest {
         let Manifest { counts, timings, .. } = &mut manifest;
         (counts.prompts, counts.failed, counts.usage, counts.draft) =
             (totals.prompts, totals.failed, totals.usage, totals.draft);
+        counts.scores = totals.scores;
+        counts.add_reconstructions(&stats.reconstructions);
         counts.decoded_tokens += stats.tokens;
         counts.steps += stats.steps;
         timings.run += time.as_secs_f64();
         timings.first_token = timings
             .first_token
             .map(|_| totals.first_tokens.as_secs_f64() / (totals.prompts - totals.failed).max(1) as f64);
+        manifest.metrics = manifest.counts.metrics();
         manifest
     }
 
@@ -275,6 +284,33 @@ pub struct CaptureInfo {
     pub rows: Vec<Label>,
     /// Whether the capture selects generated tokens.
     pub has_generated: bool,
+    /// The heads that lie end to end in a row, each equally wide.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heads: Option<Vec<usize>>,
+    /// Which of the point's values, or of an SAE's features, a row has, if they were chosen by number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub units: Option<Vec<usize>>,
+    /// The names of a pattern's keys, if they have any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Vec<String>>,
+    /// The kind of its read-out, if it has one: `logits`, `attribution`, `project` or `sae`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub readout: Option<String>,
+    /// The read-out's `top`. The id of each value is then in [`ids_file`](Self::ids_file).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top: Option<usize>,
+}
+
+impl CaptureInfo {
+    /// The name of the `.npy` file of the ids, which are `int32` and have the array's shape.
+    pub fn ids_file(&self) -> Option<String> {
+        self.top.and(self.file.as_ref()).map(|file| format!("{}.ids.npy", file.strip_suffix(".npy").unwrap_or(file)))
+    }
+
+    /// Parts a [`Frame`](crate::engine::Frame)'s `values` into its rows and, with `top`, their ids.
+    pub fn split<'a>(&self, values: &'a [f32]) -> (&'a [f32], &'a [f32]) {
+        values.split_at(self.top.map_or(values.len(), |_| values.len() / 2))
+    }
 }
 
 /// What a plugin was loaded from.
@@ -333,6 +369,31 @@ pub struct Counts {
     /// With speculative decoding, the numbers of drafted and accepted tokens.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub draft: Option<Drafted>,
+    /// The sums from which the scores' metrics follow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scores: Option<ScoreSums>,
+    /// The sums from which each SAE's metrics follow, by the name of its capture.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub reconstructions: BTreeMap<String, Reconstruction>,
+}
+
+impl Counts {
+    pub(super) fn add_reconstructions(&mut self, more: &BTreeMap<String, Reconstruction>) {
+        more.iter().for_each(|(name, more)| self.reconstructions.entry(name.clone()).or_default().add(more));
+    }
+
+    pub(super) fn metrics(&self) -> IndexMap<String, f64> {
+        let of_saes = self.reconstructions.iter().flat_map(|(name, sums)| {
+            let metrics = [("l0", sums.l0()), ("explained_variance", sums.explained_variance())];
+            metrics.into_iter().filter_map(move |(metric, value)| Some((format!("{name}.{metric}"), value?)))
+        });
+        self.scores
+            .iter()
+            .flat_map(ScoreSums::metrics)
+            .map(|(name, value)| (name.to_owned(), value))
+            .chain(of_saes)
+            .collect()
+    }
 }
 
 /// How long a run took, in seconds.

@@ -1,6 +1,7 @@
 //! Reads and writes NumPy's `.npy` and `.npz` files.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
@@ -53,6 +54,23 @@ pub(crate) fn write_npz(
 pub(crate) fn member(npz: &[u8], name: &str) -> Result<Option<ArrayD<f32>>, String> {
     let bytes = raw_member(npz, &format!("{name}.npy"))?;
     bytes.map(|bytes| parse(&bytes)).transpose().map_err(|problem| format!("`{name}`: {problem}"))
+}
+
+/// Reads every array of an `.npz` of any size.
+pub(crate) fn read_all(path: &Path) -> Result<BTreeMap<String, ArrayD<f32>>, String> {
+    let damaged = |error: &dyn std::fmt::Display| format!("it is no sound .npz: {error}");
+    let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
+    // Weights hardly compress, so a member that unpacks to far more than the file is none.
+    let most = file.metadata().map_err(|error| error.to_string())?.len().saturating_mul(16).max(MAX_MEMBER);
+    let mut archive = ZipArchive::new(io::BufReader::new(file)).map_err(|error| damaged(&error))?;
+    let count = archive.len();
+    let read = |index: usize| {
+        let (member, mut bytes) = (archive.by_index(index).map_err(|error| damaged(&error))?, Vec::new());
+        let name = member.name().map_err(|error| damaged(&error))?.trim_end_matches(".npy").to_owned();
+        member.take(most).read_to_end(&mut bytes).map_err(|error| damaged(&error))?;
+        parse(&bytes).map_err(|problem| format!("`{name}`: {problem}")).map(|array| (name, array))
+    };
+    (0..count).map(read).collect()
 }
 
 /// Reads a file in an `.npz`. Returns None if there is none.
@@ -109,11 +127,18 @@ impl Capture {
 }
 
 /// A version 1.0 header of exactly [`HEADER`] bytes.
-pub(crate) fn header(dtype: Dtype, [frames, rows, width]: [u64; 3]) -> Vec<u8> {
-    let descr = descr(dtype);
+pub(crate) fn header(descr: &str, [frames, rows, width]: [u64; 3]) -> Vec<u8> {
     let fields = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({frames}, {rows}, {width}), }}");
     let length = HEADER - 10;
     [b"\x93NUMPY\x01\x00", &(length as u16).to_le_bytes()[..], format!("{fields:0$}\n", length - 1).as_bytes()].concat()
+}
+
+/// NumPy's name for the type of ids.
+pub(crate) const IDS: &str = "<i4";
+
+/// The bytes that store a frame's ids.
+pub(crate) fn id_bytes(ids: &[f32]) -> Vec<u8> {
+    ids.iter().flat_map(|&id| (id as i32).to_le_bytes()).collect()
 }
 
 /// NumPy's name for a type. It has no bfloat16, so those bits are stored as integers.

@@ -8,8 +8,8 @@ use ndarray::Array3;
 use serde::de::DeserializeOwned;
 
 use super::file::open_regular;
-use super::{CaptureInfo, Error, Manifest};
-use crate::engine::{Frame, FramePhase, Origin, Outcome};
+use super::{CaptureInfo, Error, Manifest, npy};
+use crate::engine::{Dtype, Frame, FramePhase, Origin, Outcome};
 use crate::llama::MEDIA_TOKEN;
 
 /// Reads a run folder, of a run that finished or failed.
@@ -40,11 +40,20 @@ pub struct Reader {
 
 #[derive(Debug)]
 struct CaptureFiles {
-    info: CaptureInfo,
-    path: PathBuf,
-    array: BufReader<File>,
+    array: StoredArray,
+    ids: Option<StoredArray>,
     index: Option<JsonLines>,
     frames_read: u64,
+}
+
+/// An `.npy` file that is read a frame at a time.
+#[derive(Debug)]
+struct StoredArray {
+    path: PathBuf,
+    file: BufReader<File>,
+    /// None for ids.
+    dtype: Option<Dtype>,
+    frame_bytes: u64,
 }
 
 #[derive(Debug)]
@@ -105,13 +114,26 @@ impl Reader {
     ///
     /// Fails if the run saved no array of this name, or if the file is cut short or does not match the manifest.
     pub fn array(&self, name: &str) -> Result<Array3<f32>, Error> {
-        let info = CaptureInfo { index: None, ..self.manifest.one_saved(Some(name))?.1.clone() };
+        self.whole(name, |info| (info.file.clone(), Some(info.dtype)))
+    }
+
+    /// Like [`array`](Self::array), for the id of each of its values. Fails unless the capture's read-out has `top`.
+    pub fn ids(&self, name: &str) -> Result<Array3<i32>, Error> {
+        Ok(self.whole(name, |info| (info.ids_file(), None))?.mapv(|id| id as i32))
+    }
+
+    fn whole(
+        &self,
+        name: &str,
+        file: fn(&CaptureInfo) -> (Option<String>, Option<Dtype>),
+    ) -> Result<Array3<f32>, Error> {
+        let info = self.manifest.one_saved(Some(name))?.1;
         check_file_names(&self.folder, &self.manifest)?;
-        let mut values = Vec::new();
-        if let Some(mut stored) = CaptureFiles::open(&self.folder, &info)? {
-            for _ in 0..info.shape[0] {
-                values.extend(stored.values()?.ok_or_else(|| Error::reading(&stored.path)("it is cut short"))?);
-            }
+        let (file, dtype) = file(info);
+        let file = file.ok_or_else(|| Error::Unfit(format!("`{name}` has no ids, since its read-out has no `top`")))?;
+        let (mut stored, mut values) = (StoredArray::open(self.folder.join(file), info, dtype)?, Vec::new());
+        for _ in 0..info.shape[0] {
+            values.extend(stored.next()?.ok_or_else(|| Error::reading(&stored.path)("it is cut short"))?);
         }
         Array3::from_shape_vec(info.shape.map(|extent| extent as usize), values).map_err(Error::reading(&self.folder))
     }
@@ -153,35 +175,50 @@ impl Iterator for Reader {
 impl CaptureFiles {
     fn open(folder: &Path, info: &CaptureInfo) -> Result<Option<Self>, Error> {
         let Some(file) = &info.file else { return Ok(None) };
-        let path = folder.join(file);
-        let mut array = open_regular(&path)?;
-        let header = super::npy::read_header(&mut array).map_err(Error::reading(&path))?;
-        let is_expected = header.shape.iter().map(|&extent| extent as u64).eq(info.shape)
-            && info.shape[1] == info.rows.len() as u64
-            && info.frame_bytes() > 0
-            && !header.layout.is_fortran()
-            && header.type_descriptor.as_string().is_some_and(|descr| descr == super::npy::descr(info.dtype));
-        if !is_expected {
-            return Err(Error::reading(&path)("its shape or type is not the manifest's"));
-        }
+        let array = StoredArray::open(folder.join(file), info, Some(info.dtype))?;
+        let ids = info.ids_file().map(|ids| StoredArray::open(folder.join(ids), info, None)).transpose()?;
         let index = info.index.as_ref().map(|index| JsonLines::open(folder.join(index))).transpose()?;
-        Ok(Some(Self { info: info.clone(), path, array, index, frames_read: 0 }))
-    }
-
-    /// Reads the next frame's values. Returns None if the array ends before the frame does.
-    fn values(&mut self) -> Result<Option<Vec<f32>>, Error> {
-        let (length, mut bytes) = (self.info.frame_bytes(), Vec::new());
-        let read = self.array.by_ref().take(length).read_to_end(&mut bytes).map_err(Error::reading(&self.path))?;
-        Ok((read as u64 == length).then(|| self.info.dtype.decode(&bytes)))
+        Ok(Some(Self { array, ids, index, frames_read: 0 }))
     }
 
     fn frame(&mut self, capture: usize, infer_origin: impl FnOnce() -> Origin) -> Result<Frame, Error> {
-        let (values, origin) = self
-            .values()?
-            .zip(self.index.as_mut().map_or_else(|| Ok(Some(infer_origin())), JsonLines::next)?)
-            .ok_or_else(|| Error::reading(&self.path)("it or its index has fewer frames than results.jsonl says"))?;
+        let short = |array: &StoredArray| {
+            Error::reading(&array.path)("it or its index has fewer frames than results.jsonl says")
+        };
+        let origin = self.index.as_mut().map_or_else(|| Ok(Some(infer_origin())), JsonLines::next)?;
+        let (mut values, origin) = self.array.next()?.zip(origin).ok_or_else(|| short(&self.array))?;
+        if let Some(ids) = &mut self.ids {
+            values.extend(ids.next()?.ok_or_else(|| short(ids))?);
+        }
         self.frames_read += 1;
         Ok(Frame { capture, origin, values: values.into() })
+    }
+}
+
+impl StoredArray {
+    fn open(path: PathBuf, info: &CaptureInfo, dtype: Option<Dtype>) -> Result<Self, Error> {
+        let mut file = open_regular(&path)?;
+        let header = npy::read_header(&mut file).map_err(Error::reading(&path))?;
+        let frame_bytes =
+            info.shape[1].saturating_mul(info.shape[2]).saturating_mul(dtype.map_or(4, Dtype::size) as u64);
+        let is_expected = header.shape.iter().map(|&extent| extent as u64).eq(info.shape)
+            && info.shape[1] == info.rows.len() as u64
+            && frame_bytes > 0
+            && !header.layout.is_fortran()
+            && header.type_descriptor.as_string().is_some_and(|descr| descr == dtype.map_or(npy::IDS, npy::descr));
+        match is_expected {
+            true => Ok(Self { path, file, dtype, frame_bytes }),
+            false => Err(Error::reading(&path)("its shape or type is not the manifest's")),
+        }
+    }
+
+    /// Reads the next frame's values. Returns None if the array ends before the frame does.
+    fn next(&mut self) -> Result<Option<Vec<f32>>, Error> {
+        let mut bytes = Vec::new();
+        self.file.by_ref().take(self.frame_bytes).read_to_end(&mut bytes).map_err(Error::reading(&self.path))?;
+        let decode =
+            |bytes: Vec<u8>| self.dtype.map_or_else(|| npy::decode(npy::IDS, &bytes), |it| Some(it.decode(&bytes)));
+        Ok(Some(bytes).filter(|bytes| bytes.len() as u64 == self.frame_bytes).and_then(decode))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -37,6 +37,9 @@ pub struct SweepPoint {
     pub generated: u64,
     /// The run's [`Timings::run`](super::Timings::run), which leaves out loading the model.
     pub seconds: f64,
+    /// The run's [`Manifest::metrics`].
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub metrics: IndexMap<String, f64>,
 }
 
 impl SweepSummary {
@@ -77,8 +80,10 @@ impl SweepSummary {
     /// The cells of `summary.csv`: a header, and a line for each point.
     pub(crate) fn table(&self) -> Vec<Vec<String>> {
         let keys = self.points.iter().take(1).flat_map(|point| point.values.keys().map(String::as_str));
-        let header =
-            ["dir"].into_iter().chain(keys).chain(["prompts", "failed", "generated", "seconds"]).map(String::from);
+        let metrics =
+            IndexSet::<&str>::from_iter(self.points.iter().flat_map(|it| it.metrics.keys().map(String::as_str)));
+        let counts = ["prompts", "failed", "generated", "seconds"];
+        let header = ["dir"].into_iter().chain(keys).chain(counts).chain(metrics.iter().copied()).map(String::from);
         let row = |it: &SweepPoint| {
             let counts = [it.prompts, it.failed, it.generated].map(|count| count.to_string());
             [it.dir.clone()]
@@ -86,6 +91,11 @@ impl SweepSummary {
                 .chain(it.values.values().map(text))
                 .chain(counts)
                 .chain([format!("{:.2}", it.seconds)])
+                .chain(
+                    metrics
+                        .iter()
+                        .map(|&name| it.metrics.get(name).map_or(String::new(), |&it| (it as f32).to_string())),
+                )
                 .collect()
         };
         [header.collect()].into_iter().chain(self.points.iter().map(row)).collect()
@@ -94,9 +104,9 @@ impl SweepSummary {
 
 impl SweepPoint {
     /// Copies the counts from the manifest of the point's run.
-    pub(crate) fn record(&mut self, Manifest { counts, timings, .. }: &Manifest) {
+    pub(crate) fn record(&mut self, Manifest { counts, timings, metrics, .. }: &Manifest) {
         (self.prompts, self.failed, self.generated) = (counts.prompts, counts.failed, counts.usage.generated);
-        self.seconds = timings.run;
+        (self.seconds, self.metrics) = (timings.run, metrics.clone());
     }
 }
 

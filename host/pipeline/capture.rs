@@ -4,21 +4,30 @@ use indexmap::IndexSet;
 
 use super::cursor::Cursor;
 use super::problem::Problem;
+use super::sae::SaeCache;
+use super::sources::Folder;
 use super::spec::{self, CaptureSpec, Indices, NumberOr, RangeSpec, RowSpec, SelectorSpec, Selectors, Shape};
 use crate::engine::{CapturePlan, Pick, Point, Site, SiteError, Tokens, resolve_index};
-use crate::llama::Graph;
+use crate::llama::{Graph, Model};
 use crate::prompt::Template;
 
 const PLACEHOLDER: &str = "{layer}";
 
 /// What captures and steerings are resolved against.
 pub struct Resolver<'a> {
+    pub model: &'a Model,
     pub graph: &'a Graph,
     /// The graph with the session's cache type and kernels, which must have every site too.
     pub session_graph: &'a Graph,
     pub layers: usize,
     pub generates: bool,
     pub has_projector: bool,
+    pub folder: Folder<'a>,
+    pub saes: &'a SaeCache,
+    /// The most tokens that a sequence can have.
+    pub context: usize,
+    /// The most that one of this run will have, or why that is not known.
+    pub longest_sequence: &'a dyn Fn() -> Result<usize, String>,
 }
 
 /// A point or a tensor name, before it has a layer.
@@ -51,7 +60,12 @@ impl Resolver<'_> {
                 (sites.unwrap_or_default(), Tokens::Selected { picks, skip_special, pool: spec.pool.map(Into::into) })
             }
         };
-        let first = sites.first().ok_or_else(|| at.problem("the capture has no rows"))?;
+        sites.first().ok_or_else(|| at.problem("the capture has no rows"))?;
+        let mut sites = self.narrow(sites, spec, at)?;
+        if let Some(readout) = &*spec.readout {
+            sites = self.read_out(name, sites, readout, &at.key("readout"))?;
+        }
+        let first = &sites[0];
         if let Some(other) = sites.iter().find(|site| site.width() != first.width()) {
             let message =
                 format!("{} has width {}, but {} has {}", first.label, first.width(), other.label, other.width());
@@ -80,14 +94,14 @@ impl Resolver<'_> {
             Target::Tensor(name) => (name.to_owned(), name.contains(PLACEHOLDER)),
         };
         if has_layers && layers.is_none() {
-            return Err(at.problem(format!("`{name}` needs `{key}`")).help(self.valid_layers()));
+            return Err(at.problem(format!("`{name}` needs `{key}`")).help(valid(self.layers, &self.has_layers())));
         }
         let without = if matches!(target, Target::Tensor(_)) { PLACEHOLDER } else { "layers" };
         at.forbid(&[(key, !has_layers && layers.is_some())], &format!("with `{name}`, which has no {without}"));
         let site = |layer: usize| match target {
             Target::Point(point) => Site::point(self.graph, point, layer).map_err(|error| {
                 let exists = |point: &Point| Site::point(self.graph, *point, layer).is_ok();
-                let points: Vec<_> = Point::ALL.into_iter().filter(exists).map(|point| point.to_string()).collect();
+                let points: Vec<_> = Point::every().filter(exists).map(|point| point.to_string()).collect();
                 let is_parallel = point == Point::ResidMid && exists(&Point::AttnOut) && !exists(&point);
                 let why = if is_parallel { ", because its attention and its MLP run in parallel" } else { "" };
                 at.key("point").problem(format!("{error}{why}")).choices("", &points)
@@ -114,31 +128,15 @@ impl Resolver<'_> {
 
     /// Reports the layers that do not exist, and returns the others.
     pub fn layer_list(&self, layers: &Indices, at: &Cursor) -> Vec<usize> {
-        let layers: Vec<_> = match at.keep(span(layers, at)) {
-            Some(Span::List(list)) => at.keep_all((0..).zip(list).map(|(index, it)| self.layer(it, &at.key(index)))),
-            Some(Span::Range { from, to, step }) => {
-                let ends = at.keep(self.layer(from, &at.key("from"))).zip(at.keep(self.layer(to, &at.key("to"))));
-                ends.into_iter().flat_map(|(from, to)| (from..=to).step_by(step)).collect()
-            }
-            None => Vec::new(),
-        };
-        if layers.is_empty() {
-            at.refuse("`from` is after `to`, so there are no layers");
-        }
-        layers
+        indices(layers, "layer", self.layers, &self.has_layers(), at)
     }
 
     pub fn layer(&self, layer: i64, at: &Cursor) -> Result<usize, Problem> {
-        resolve_index(layer, self.layers)
-            .ok_or_else(|| at.problem(format!("there is no layer {layer}")).help(self.valid_layers()))
+        index(layer, "layer", self.layers, &self.has_layers(), at)
     }
 
-    fn valid_layers(&self) -> String {
-        format!(
-            "the model has {0} layers: 0 to {1}, or -{0} to -1 from the end",
-            self.layers,
-            self.layers.saturating_sub(1)
-        )
+    fn has_layers(&self) -> String {
+        format!("the model has {} layers", self.layers)
     }
 
     /// Reports the selectors that are wrong, and resolves the others.
@@ -182,6 +180,32 @@ fn target<'a>(point: Option<spec::Point>, tensor: &'a Option<String>, at: &Curso
         (None, Some(tensor)) => Target::Tensor(tensor),
         _ => Target::Point(point.map_or(Point::ResidPost, Into::into)),
     }
+}
+
+/// Resolves indices among `count` things of some `kind`. Reports those that do not exist, with `has` as help, and returns the others.
+pub fn indices(written: &Indices, kind: &str, count: usize, has: &str, at: &Cursor) -> Vec<usize> {
+    let one = |number: i64, at: Cursor| index(number, kind, count, has, &at);
+    let indices: Vec<_> = match at.keep(span(written, at)) {
+        Some(Span::List(list)) => at.keep_all((0..).zip(list).map(|(place, it)| one(it, at.key(place)))),
+        Some(Span::Range { from, to, step }) => {
+            let ends = at.keep(one(from, at.key("from"))).zip(at.keep(one(to, at.key("to"))));
+            ends.into_iter().flat_map(|(from, to)| (from..=to).step_by(step)).collect()
+        }
+        None => Vec::new(),
+    };
+    if indices.is_empty() {
+        at.refuse(format!("`from` is after `to`, so there are no {kind}s"));
+    }
+    indices
+}
+
+fn index(number: i64, kind: &str, count: usize, has: &str, at: &Cursor) -> Result<usize, Problem> {
+    resolve_index(number, count)
+        .ok_or_else(|| at.problem(format!("there is no {kind} {number}")).help(valid(count, has)))
+}
+
+fn valid(count: usize, has: &str) -> String {
+    format!("{has}: 0 to {}, or -{count} to -1 from the end", count.saturating_sub(1))
 }
 
 /// Layers or positions, whose list is not empty and whose step is not 0.

@@ -4,12 +4,21 @@ use super::cursor::Cursor;
 use super::problem::Problem;
 use super::sampler;
 use super::sources::Folder;
-use super::spec::{GenerateSpec, Shape, ThinkingSpec};
+use super::spec::{GenerateSpec, Shape, Spec, ThinkingSpec};
 use crate::engine::{EogRamp, Generation, Markers, Thinking};
 use crate::llama::{Memory, Model};
 use crate::prompt::thought_markers;
 
 const MAX_LOGPROBS: usize = 1000;
+const MAX_SAMPLES: u64 = 1000;
+
+/// Checks `generate.samples`, which needs no model.
+pub fn samples(spec: &Spec, root: &Cursor) -> Option<u64> {
+    let (count, at) = (spec.generate.as_ref()?.samples.0?, root.key("generate"));
+    at.forbid(&[("samples", spec.prompts.window.is_some())], "with `prompts.window`");
+    let wrong = || at.key("samples").problem(format!("there must be from 1 to {MAX_SAMPLES} samples"));
+    at.keep(Some(count).filter(|count| (1..=MAX_SAMPLES).contains(count)).ok_or_else(wrong))
+}
 
 /// `template` is the text of the chat template in use. `spec.seed` must have been drawn if it was not written.
 pub fn generation(
@@ -25,6 +34,7 @@ pub fn generation(
     let stages = spec.sampler.as_ref().map(|stages| stages.as_slice());
     let mut generation = Generation::new(sampler::Resolver { model, folder }.chain(stages, &at.key("sampler"))?);
     generation.max_tokens = *spec.max_tokens;
+    generation.samples = spec.samples.filter(|&count| count > 0);
     generation.seed = spec.seed.unwrap_or_default();
     generation.stop = at.keep_all(spec.stops().iter().enumerate().filter_map(|(index, stop)| match stop {
         Shape::Scalar(text) if text.is_empty() => {

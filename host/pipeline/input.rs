@@ -9,7 +9,9 @@ use super::load::Pipeline;
 use super::problem::{Problem, Problems};
 use super::records::{Input, PromptFile, STANDARD_INPUT};
 use super::sources::{self, Folder};
-use super::spec::{SelectorSpec, Shape};
+use super::spec::{ReadoutSpec, SelectorSpec, Selectors, Shape, TokenSpec};
+use crate::engine::Plan;
+use crate::llama::{Model, Special};
 use crate::prompt::{Columns, DEFAULT_COLUMNS, Record, Template, column, missing_column};
 
 impl Pipeline {
@@ -56,6 +58,32 @@ impl Pipeline {
         Ok(Input { items, files, limit, variants, place: at.key("file").problem("").place })
     }
 
+    /// The most tokens in any prompt of the whole input with its answer. The error says why that is not known.
+    pub(super) fn longest_sequence(&self, plan: &Plan, model: &Model, context: usize) -> Result<usize, String> {
+        let answer = plan.longest_answer().unwrap_or(0);
+        if self.is_given_records {
+            return Err("the prompts are not known in advance".into());
+        } else if answer == usize::MAX {
+            return Err("`max_tokens` and `thinking.budget` set no limit to an answer".into());
+        }
+        let thinking = plan.generate.as_ref().and_then(|generation| generation.thinking.as_ref());
+        let marker = thinking
+            .and_then(|it| model.tokenize_fragment(&it.markers.close, Special { add: false, parse: true }).ok());
+        let input = self.input().map_err(|problem| problem.message)?;
+        let (mut builder, mut longest) = (plan.prompts.builder(model, plan.prompt_limit(context), false), 1);
+        match plan.prompts.window {
+            Some(window) => longest = window.size,
+            None => {
+                for record in input.records().step_by(self.variants().samples.unwrap_or(1) as usize) {
+                    // A prompt that fails here fails in the run too, and is reported there.
+                    let prompt = builder.build(&record.map_err(|problem| problem.message)?);
+                    longest = longest.max(prompt.map_or(0, |prompt| prompt.tokens.len()));
+                }
+            }
+        }
+        Ok(longest.saturating_add(answer).saturating_add(marker.map_or(0, |tokens| tokens.len())).min(context))
+    }
+
     /// The most records that are read.
     pub(crate) fn limit(&self) -> usize {
         self.spec.prompts.limit.unwrap_or(usize::MAX)
@@ -95,9 +123,10 @@ impl Pipeline {
             _ => DEFAULT_COLUMNS.map(String::from).into(),
         };
         wanted.extend(self.templates().into_iter().flat_map(|(_, template)| template.columns().to_vec()));
+        wanted.extend(self.choices_column().cloned());
         // The file need not have what the variants add, and must have what they are made from.
         wanted.retain(|name| self.variants().columns().all(|added| added != name));
-        wanted.extend(self.variants().0.values().flat_map(IndexMap::values).flat_map(|it| it.columns().to_vec()));
+        wanted.extend(self.variants().by_name.values().flat_map(IndexMap::values).flat_map(|it| it.columns().to_vec()));
         wanted
     }
 
@@ -108,11 +137,20 @@ impl Pipeline {
         let templates = self.templates().into_iter();
         let mut problems =
             Vec::from_iter(templates.filter_map(|(keys, it)| Some(at(&keys, it.render(columns).err()?.to_string()))));
-        for (key, name) in [("id", &self.spec.prompts.id), ("messages", &self.spec.prompts.messages)] {
-            let missing = name.as_deref().filter(|name| column(columns, name).is_none());
-            problems.extend(missing.map(|name| self.problem(&["prompts", key], missing_column(&[name], columns))));
+        let named = [
+            (["prompts", "id"], self.spec.prompts.id.as_ref()),
+            (["prompts", "messages"], self.spec.prompts.messages.as_ref()),
+            (["score", "choices"], self.choices_column()),
+        ];
+        for (keys, name) in named {
+            let missing = name.filter(|name| column(columns, name).is_none());
+            problems.extend(missing.map(|name| self.problem(&keys, missing_column(&[name], columns))));
         }
         problems
+    }
+
+    fn choices_column(&self) -> Option<&String> {
+        if let Shape::Map(written) = self.spec.score.as_ref()?.choices.as_ref()? { Some(&written.column) } else { None }
     }
 
     /// Every template over a record's columns, with the keys that lead to it.
@@ -131,12 +169,36 @@ impl Pipeline {
         for (index, source) in prompts.media.iter().flat_map(Shape::as_slice).enumerate() {
             add(&["prompts", "media", &index.to_string()], source);
         }
-        let captures = self.spec.capture.iter().map(|(name, it)| ("capture", name, &it.tokens));
-        for (key, name, tokens) in captures.chain(self.spec.steer.iter().map(|(name, it)| ("steer", name, &it.tokens)))
-        {
-            for (index, selector) in tokens.iter().flat_map(Shape::items).enumerate() {
+        if let Some(score) = &*self.spec.score {
+            score.correct.iter().for_each(|source| add(&["score", "correct"], source));
+            if let Some(Shape::List(choices)) = &*score.choices {
+                choices
+                    .iter()
+                    .zip(0..)
+                    .for_each(|(source, index)| add(&["score", "choices", &format!("{index}")], source));
+            }
+        }
+        let mut selectors = Vec::<(Vec<&str>, &Selectors)>::new();
+        for (name, capture) in &*self.spec.capture {
+            selectors.extend(capture.tokens.iter().map(|tokens| (vec!["capture", name, "tokens"], tokens)));
+            if let Some(Shape::Map(keys)) = &*capture.keys {
+                selectors.extend(keys.iter().map(|(key, tokens)| (vec!["capture", name, "keys", key], tokens)));
+            }
+            let kind = if matches!(*capture.readout, Some(ReadoutSpec::Logits(_))) { "logits" } else { "attribution" };
+            for (index, token) in capture.readout.iter().flat_map(ReadoutSpec::of).flat_map(Shape::as_slice).enumerate()
+            {
+                if let TokenSpec::Text(source) = token {
+                    add(&["capture", name, "readout", kind, "of", &index.to_string()], source);
+                }
+            }
+        }
+        for (name, steering) in &*self.spec.steer {
+            selectors.extend(steering.tokens.iter().map(|tokens| (vec!["steer", name, "tokens"], tokens)));
+        }
+        for (keys, tokens) in selectors {
+            for (index, selector) in tokens.items().iter().enumerate() {
                 if let SelectorSpec::Text(source) = selector {
-                    add(&[key, name, "tokens", &index.to_string()], source);
+                    add(&[&keys[..], &[&index.to_string()]].concat(), source);
                 }
             }
         }

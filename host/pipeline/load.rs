@@ -14,7 +14,7 @@ use super::sources::{Folder, Sources};
 use super::spec::Spec;
 use super::sweep::Sweep;
 use super::yaml::Node;
-use super::{draft, model, plugins, prompts, steer};
+use super::{draft, generate, model, plugins, prompts, score, steer};
 use crate::engine::OnError;
 use crate::plugin::{Declaration, Role};
 use crate::prompt::{Recipe, Variants};
@@ -40,6 +40,8 @@ pub struct Pipeline {
     pub(super) sweep: Option<Sweep>,
     /// The functions that `steer.NAME.call` can name.
     pub(crate) functions: steer::Functions,
+    /// Whether its jobs take their records from the caller, so that none is known in advance.
+    pub(crate) is_given_records: bool,
 }
 
 impl Pipeline {
@@ -128,13 +130,18 @@ impl Pipeline {
             let problem = at.key("version").problem(format!("there is no version {}", spec.version));
             at.report(problem.help("this tapline reads version 1"));
         }
-        if spec.capture.is_empty() && spec.generate.is_none() && !at.key("generate").has_problem() {
+        if spec.capture.is_empty()
+            && spec.generate.is_none()
+            && spec.score.is_none()
+            && !["generate", "score"].iter().any(|key| at.key(key).has_problem())
+        {
             let help = "add `capture: {resid: {layers: [-1]}}`, or `generate: {max_tokens: 64}`";
             at.report(at.key("capture").problem("the pipeline does nothing").help(help));
         }
         at.key("capture").check_names(spec.capture.keys());
         at.key("steer").check_names(spec.steer.keys());
         spec.steer.iter().for_each(|(name, written)| steer::check(written, &at.key("steer").key(name)));
+        spec.score.iter().for_each(|written| score::check(written, &at.key("score")));
         let unseeded = spec.generate.as_mut().filter(|generate| generate.seed.is_none());
         let draws_seed = unseeded.is_some();
         if let Some(generate) = unseeded {
@@ -153,7 +160,8 @@ impl Pipeline {
             }
         };
         let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"));
-        let variants = prompts::variants(&spec.prompts, &at.key("prompts"));
+        let variants =
+            Variants { samples: generate::samples(&spec, &at), ..prompts::variants(&spec.prompts, &at.key("prompts")) };
         let wiring = plugins::wiring(&spec, folder.path, &at);
         wiring.plugins.iter().flat_map(Declaration::paths).for_each(|path| sources.note(path));
         let (path, sources, functions) = (path.to_owned(), sources.clone(), Default::default());
@@ -170,6 +178,7 @@ impl Pipeline {
             checkpoint,
             sweep: None,
             functions,
+            is_given_records: false,
         })
     }
 

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::model::ModelChoice;
 use super::records::STANDARD_INPUT;
-use super::spec::{List, Point, SelectorSpec, Shape, Spec, StageSpec};
+use super::spec::{List, Point, ReadoutSpec, SelectorSpec, Shape, Spec, StageSpec};
 use crate::models::{self, Source};
 
 /// Keys that hold users' own data, in which a null means something.
@@ -72,6 +72,13 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
         plugin.files.values_mut().for_each(|file| *file = absolute(file));
     }
     fix(&mut spec.output.dir);
+    for readout in spec.capture.values_mut().filter_map(|capture| capture.readout.as_mut()) {
+        match readout {
+            ReadoutSpec::Project(file) => *file = absolute(file),
+            ReadoutSpec::Sae(sae) if !sae.source.starts_with("hf:") => fix_text(&mut sae.source),
+            _ => {}
+        }
+    }
     for capture in spec.capture.values_mut().filter(|capture| capture.rows.is_none()) {
         *capture.point = capture.point.or(capture.tensor.is_none().then_some(Point::ResidPost));
         capture.tokens.get_or_insert(Shape::Scalar(SelectorSpec::Last));

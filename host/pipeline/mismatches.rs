@@ -6,11 +6,13 @@ use super::load::Pipeline;
 use super::problem::Problem;
 use super::resolve::Resolved;
 use super::sources::Sources;
+use super::spec::ReadoutSpec;
+use super::vectors::Vectors;
 use crate::engine::{Label, Point};
 use crate::output::{ModelInfo, Provenance};
 
 impl Pipeline {
-    /// A warning for each way in which a steering vector or a plugin's file does not suit its use.
+    /// A warning for each way in which a steering vector, a projection or a plugin's file does not suit its use.
     pub(crate) fn mismatches(&self, resolved: &Resolved, model: &ModelInfo) -> Vec<Problem> {
         let recorded = |path: &Path| Provenance::read(&Sources::default().read(path).ok()?);
         let mut found = Vec::new();
@@ -26,6 +28,23 @@ impl Pipeline {
             let mismatches =
                 recorded(&path).map(|it| it.mismatches(&Provenance::of(model, &().into(), &steered), false));
             warn(&["steer", name, "vector"], &path, mismatches.unwrap_or_default());
+        }
+
+        for ((name, written), info) in self.spec.capture.iter().zip(resolved.captures.values()) {
+            let Some(ReadoutSpec::Project(file)) = &*written.readout else { continue };
+            let path = self.folder().path.join(file);
+            let rows = info.rows.iter().map(|row| Provenance::of(model, &resolved.record["capture"][name], row));
+            let mut mismatches = recorded(&path).map(|it| it.least_mismatches(rows)).unwrap_or_default();
+            let fitted = Vectors::read(super::sources::Folder { sources: &Sources::default(), ..self.folder() }, file);
+            let is_captured = |&layer: &i64| {
+                info.rows
+                    .iter()
+                    .any(|row| row.layer.is_none() || row.layer == crate::engine::resolve_index(layer, model.layers))
+            };
+            let layers = fitted.ok().and_then(|it| it.layers).filter(|layers| !layers.iter().any(is_captured));
+            mismatches
+                .extend(layers.map(|layers| format!("is for the layers {layers:?}, none of which `{name}` captures")));
+            warn(&["capture", name, "readout"], &path, mismatches);
         }
 
         for (index, plugin) in self.wiring.plugins.iter().enumerate() {

@@ -60,6 +60,7 @@ pub struct Companions {
     pub projector: Option<Projector>,
     /// The draft model or MTP head for speculative decoding.
     pub helper: Option<Model>,
+    pub(crate) saes: super::sae::SaeCache,
 }
 
 fn source(written: &str, folder: Folder, at: &Cursor) -> Result<Source, Problem> {

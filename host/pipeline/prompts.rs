@@ -50,7 +50,7 @@ pub fn variants(spec: &PromptsSpec, at: &Cursor) -> Variants {
             columns.iter().map(|(column, source)| Ok((column.clone(), at.key(column).check(Template::new(source))?)));
         (name.clone(), at.keep_all(compiled))
     };
-    Variants(written.iter().map(variant).collect())
+    Variants { by_name: written.iter().map(variant).collect(), samples: None }
 }
 
 pub fn chat(spec: &PromptsSpec, model: &Model, folder: Folder, at: &Cursor) -> Result<ChatUse, Problem> {

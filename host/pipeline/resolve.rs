@@ -1,5 +1,6 @@
 //! Checking a pipeline against its model, which gives the engine's plan.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -10,7 +11,7 @@ use super::load::Pipeline;
 use super::model::{Companions, check_weights};
 use super::problem::{Problem, Problems};
 use super::sources::Folder;
-use super::{capture, draft, generate, manifest, prompts, session, steer};
+use super::{capture, draft, generate, manifest, prompts, score, session, steer};
 use crate::engine::{EngineOptions, Plan};
 use crate::llama::{Draft, Model};
 use crate::output::{CaptureInfo, Files};
@@ -91,13 +92,6 @@ impl Pipeline {
         let draft = spec.generate.as_ref().and_then(|generate| generate.draft.as_ref());
         let draft = draft.and_then(|written| draft::draft(written, model, companions, &at_generate.key("draft")));
         let session = session::options(&spec.session, model, draft.as_ref(), &at.key("session"));
-        let resolver = capture::Resolver {
-            graph,
-            session_graph: at.key("session").check(model.graph_for(session.arithmetic(model)))?,
-            layers: model.layers(),
-            generates: spec.generate.is_some() || at_generate.has_problem(),
-            has_projector: companions.projector.is_some() || at.key("model").key("projector").has_problem(),
-        };
 
         let (dtype, on_error) = (spec.output.dtype.into(), spec.on_error.into());
         let mut plan = Plan { prompts: self.recipe.clone(), dtype, on_error, ..Plan::default() };
@@ -113,9 +107,25 @@ impl Pipeline {
             let generation = generate::generation(written, model, template.as_deref(), folder, &at_generate);
             plan.generate = at.keep(generation).map(Arc::new);
         }
+        plan.score =
+            spec.score.as_ref().and_then(|it| at.keep(score::scoring(it, model, &at.key("score")))).map(Arc::new);
+        let (context, so_far) = (session.context(model), plan.clone());
+        let longest = LazyCell::new(|| self.longest_sequence(&so_far, model, context));
+        let resolver = capture::Resolver {
+            model,
+            graph,
+            session_graph: at.key("session").check(model.graph_for(session.arithmetic(model)))?,
+            layers: model.layers(),
+            generates: spec.generate.is_some() || at_generate.has_problem(),
+            has_projector: companions.projector.is_some() || at.key("model").key("projector").has_problem(),
+            folder,
+            saes: &companions.saes,
+            context,
+            longest_sequence: &|| Result::clone(&longest),
+        };
         for (name, written) in spec.steer.iter().take_while(|_| !problems.is_full()) {
             let at = at.key("steer").key(name);
-            plan.steer.extend(steer::steering(name, written, &resolver, folder, &self.functions, &at));
+            plan.steer.extend(steer::steering(name, written, &resolver, &self.functions, &at));
         }
         let mut captures = IndexMap::new();
         for (name, written) in spec.capture.iter().take_while(|_| !problems.is_full()) {

@@ -134,6 +134,14 @@ impl Sources {
         Ok(bytes)
     }
 
+    /// Notes and hashes files that are too large to read on every use, and returns their hash.
+    pub(super) fn note_large(&self, files: &[PathBuf]) -> Result<String, String> {
+        files.iter().for_each(|file| self.note(file));
+        crate::models::sha256(files)
+            .map_err(|error| error.to_string())
+            .inspect(|hash| lock(&self.hashes).push(hash.clone()))
+    }
+
     /// Like [`read`](Self::read), for UTF-8 text. Drops any byte order mark.
     pub(crate) fn read_text(&self, path: &Path) -> Result<String, String> {
         let text = String::from_utf8(self.read(path)?).ok().filter(|text| !text.contains('\0'));

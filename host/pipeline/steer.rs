@@ -9,7 +9,6 @@ use indexmap::IndexSet;
 use super::capture::Resolver;
 use super::cursor::Cursor;
 use super::problem::Problem;
-use super::sources::Folder;
 use super::spec::{SelectorSpec, Shape, SteerSpec};
 use super::vectors::Vectors;
 use crate::engine::{Point, RowFunction, Site, Steering};
@@ -37,7 +36,6 @@ pub fn steering(
     name: &str,
     spec: &SteerSpec,
     resolver: &Resolver,
-    folder: Folder,
     functions: &Functions,
     at: &Cursor,
 ) -> Option<Steering> {
@@ -52,7 +50,7 @@ pub fn steering(
         let (function, sites, picks) = (at.keep(function), at.keep(sites(point, layers, resolver, at)), picks());
         return Some(Steering::calling(name, function?, sites?, picks));
     }
-    let vectors = spec.vector.as_ref().and_then(|file| at.keep(vectors(spec, file, point, resolver, folder, at)));
+    let vectors = spec.vector.as_ref().and_then(|file| at.keep(vectors(spec, file, point, resolver, at)));
     let (picks, mode) = (picks(), spec.mode.unwrap_or_default().into());
     let vectors = vectors.filter(|vectors| !vectors.is_empty())?;
     at.keep(at.key("vector").check(Steering::new(name, mode, spec.scale.unwrap_or(1.0), vectors, picks)))
@@ -62,7 +60,10 @@ fn sites(point: Point, layers: Option<Vec<usize>>, resolver: &Resolver, at: &Cur
     let listed = layers.as_deref().unwrap_or_default();
     match listed.iter().find(|&&layer| is_doubled(listed, layer)) {
         Some(layer) => Err(at.key("layers").problem(format!("layer {layer} is listed twice"))),
-        None => resolver.point_sites(point, layers, at),
+        None => {
+            let sites = resolver.point_sites(point, layers, at)?;
+            at.key("point").check(sites.iter().try_for_each(Steering::check_site)).map(|()| sites)
+        }
     }
 }
 
@@ -76,13 +77,10 @@ fn vectors(
     file: &Path,
     point: Point,
     resolver: &Resolver,
-    folder: Folder,
     at: &Cursor,
 ) -> Result<Vec<(Site, Vec<f32>)>, Problem> {
     let at_file = at.key("vector");
-    let read = Vectors::parse(&at_file.check(folder.read(file))?);
-    let Vectors { rows, layers: named } =
-        at_file.check(read.map_err(|problem| format!("cannot use {}: {problem}", folder.path.join(file).display())))?;
+    let Vectors { rows, layers: named, .. } = at_file.check(Vectors::read(resolver.folder, file))?;
     let named: Option<Vec<_>> =
         named.map(|named| named.into_iter().map(|layer| resolver.layer(layer, &at_file)).collect()).transpose()?;
     at.forbid(&[("from_layer", spec.from_layer.is_some() && named.is_none())], "with this file, which names no layers");

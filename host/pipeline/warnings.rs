@@ -100,7 +100,7 @@ impl Pipeline {
             let is_seen =
                 plan.captures.iter().flat_map(|capture| capture.sites.iter()).any(|site| steering.reaches(site));
             warn(
-                !is_seen && plan.generate.is_none(),
+                !is_seen && plan.generate.is_none() && plan.score.is_none(),
                 &["steer", name],
                 "all that is captured comes before this steering",
                 "capture a later layer",
@@ -132,6 +132,12 @@ impl Pipeline {
                 &["generate"],
                 "an answer may run on until the context is full",
                 "add `max_tokens`",
+            );
+            warn(
+                generation.samples > Some(1) && !generation.sampler.is_random(),
+                &["generate", "samples"],
+                "the sampler is greedy, so all samples of a row will be the same",
+                "add `sampler: [{temperature: 1}]`",
             );
             let shapes = |stage: &Stage| {
                 matches!(stage, Stage::Temperature(_) | Stage::TopK(_) | Stage::TopP { .. } | Stage::MinP { .. })

@@ -25,7 +25,7 @@ pub use self::tapline::plugin::host;
 
 /// The WIT package's name, and its major and minor version.
 pub const PACKAGE: &str = "tapline:plugin";
-pub const VERSION: (u64, u64) = (1, 0);
+pub const VERSION: (u64, u64) = (1, 1);
 
 /// What plugins can ask about a job's model and captures.
 #[derive(Debug, Clone)]

@@ -15,9 +15,16 @@ use crate::engine::Frame;
 pub struct ConfigError(pub String);
 
 impl State {
+    /// A frame's rows, and the ids that follow them.
+    fn parts_of(&self, frame: &Resource<Frame>) -> Result<(&[f32], &[f32])> {
+        let Frame { capture, values, .. } = self.table.get(frame)?;
+        let CaptureInfo { width, layers, .. } = &self.scene.captures[*capture];
+        Ok(values.split_at(values.len().min(layers.len() * *width as usize)))
+    }
+
     fn row_of(&self, frame: &Resource<Frame>, index: u32) -> Result<&[f32]> {
-        let frame = self.table.get(frame)?;
-        let mut rows = frame.values.chunks(self.scene.captures[frame.capture].width.max(1) as usize);
+        let width = self.scene.captures[self.table.get(frame)?.capture].width.max(1);
+        let mut rows = self.parts_of(frame)?.0.chunks(width as usize);
         let count = rows.len();
         rows.nth(index as usize).ok_or_else(|| format_err!("it asked for row {index} of a frame that has {count}"))
     }
@@ -125,7 +132,7 @@ impl host::HostFrame for State {
     }
 
     fn values(&mut self, frame: Resource<Frame>) -> Result<Vec<f32>> {
-        Ok(self.table.get(&frame)?.values.to_vec())
+        Ok(self.parts_of(&frame)?.0.to_vec())
     }
 
     fn row_bytes(&mut self, frame: Resource<Frame>, index: u32) -> Result<Vec<u8>> {
@@ -133,7 +140,12 @@ impl host::HostFrame for State {
     }
 
     fn values_bytes(&mut self, frame: Resource<Frame>) -> Result<Vec<u8>> {
-        Ok(little_endian(&self.table.get(&frame)?.values))
+        Ok(little_endian(self.parts_of(&frame)?.0))
+    }
+
+    fn ids(&mut self, frame: Resource<Frame>) -> Result<Option<Vec<u32>>> {
+        let ids = Some(self.parts_of(&frame)?.1).filter(|ids| !ids.is_empty());
+        Ok(ids.map(|ids| ids.iter().map(|&id| id as u32).collect()))
     }
 
     fn drop(&mut self, frame: Resource<Frame>) -> Result<()> {

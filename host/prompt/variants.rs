@@ -1,12 +1,16 @@
-//! Several prompts from one record, such as the two sides of a contrastive pair.
+//! Several prompts from one record, such as the two sides of a contrastive pair, or one for each answer that is drawn.
 
 use indexmap::IndexMap;
 
 use super::{Error, Record, Template};
 
-/// For each variant by name, the columns that it adds to a record.
 #[derive(Debug, Clone, Default)]
-pub struct Variants(pub IndexMap<String, IndexMap<String, Template>>);
+pub struct Variants {
+    /// For each variant, the columns that it adds to a record.
+    pub by_name: IndexMap<String, IndexMap<String, Template>>,
+    /// The number of equal prompts that each variant gives.
+    pub samples: Option<u64>,
+}
 
 impl Variants {
     /// The column that holds a prompt's variant.
@@ -16,13 +20,30 @@ impl Variants {
 
     /// The names of the columns that any variant adds.
     pub fn columns(&self) -> impl Iterator<Item = &str> {
-        let added = self.0.values().flat_map(IndexMap::keys).map(String::as_str);
-        added.chain([Self::NAME, Self::ROW].into_iter().filter(|_| !self.0.is_empty()))
+        let added = self.by_name.values().flat_map(IndexMap::keys).map(String::as_str);
+        added.chain([Self::NAME, Self::ROW].into_iter().filter(|_| !self.by_name.is_empty()))
     }
 
-    /// Returns a record for each variant, numbered consecutively across the input. Without variants, the record itself.
-    pub fn expand(&self, record: Record) -> Vec<Result<Record, Error>> {
-        if self.0.is_empty() {
+    /// The number of prompts that a record gives.
+    pub fn count(&self) -> u64 {
+        self.by_name.len().max(1) as u64 * self.samples.unwrap_or(1)
+    }
+
+    /// Returns a record for each sample of each variant, numbered consecutively across the input.
+    pub fn expand(&self, record: Record) -> impl Iterator<Item = Result<Record, Error>> + use<> {
+        let count = self.samples.unwrap_or(1);
+        self.variants_of(record).into_iter().flat_map(move |variant| {
+            let (record, error) = variant.map_or_else(|error| (None, Some(error)), |record| (Some(record), None));
+            let copies =
+                record.into_iter().flat_map(move |record| std::iter::repeat_n(record, count as usize).zip(0..));
+            copies
+                .map(move |(it, sample)| Ok(Record { number: it.number * count + sample, ..it }))
+                .chain(error.map(Err))
+        })
+    }
+
+    fn variants_of(&self, record: Record) -> Vec<Result<Record, Error>> {
+        if self.by_name.is_empty() {
             return vec![Ok(record)];
         }
         let variant = |(index, (name, templates)): (u64, (&String, &IndexMap<String, Template>))| {
@@ -34,8 +55,12 @@ impl Variants {
                 columns.insert(column.clone(), template.render(&record.columns).map_err(failed)?.into());
             }
             columns.extend([(Self::NAME.into(), name.as_str().into()), (Self::ROW.into(), record.number.into())]);
-            Ok(Record { number: record.number * self.0.len() as u64 + index, columns, origin: record.origin.clone() })
+            Ok(Record {
+                number: record.number * self.by_name.len() as u64 + index,
+                columns,
+                origin: record.origin.clone(),
+            })
         };
-        (0..).zip(&self.0).map(variant).collect()
+        (0..).zip(&self.by_name).map(variant).collect()
     }
 }

@@ -10,9 +10,13 @@ use crate::engine::{Frame, Outcome, Stats, Totals};
 use crate::output::{Manifest, npy};
 use crate::pipeline::RecordHasher;
 
-/// The manifest's JSON, the lines of `results.jsonl`, and each saved capture's name, array and lines of index.
+/// The manifest's JSON, the lines of `results.jsonl`, and each saved capture.
 #[derive(IntoPyObject)]
-pub struct CollectedRun(String, Vec<u8>, Vec<(String, Buffer, Option<Vec<u8>>)>);
+pub struct CollectedRun(String, Vec<u8>, Vec<CollectedCapture>);
+
+/// Its name, its array, its ids and the lines of its index.
+#[derive(IntoPyObject)]
+struct CollectedCapture(String, Buffer, Option<Buffer>, Option<Vec<u8>>);
 
 /// The prompts that have finished since the last were taken.
 pub struct Collector {
@@ -23,8 +27,8 @@ pub struct Collector {
     totals: Totals,
     inputs: RecordHasher,
     results: Vec<u8>,
-    /// Each capture's values and index.
-    captures: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Each capture's values, ids and index.
+    captures: Vec<[Vec<u8>; 3]>,
 }
 
 impl Collector {
@@ -47,9 +51,11 @@ impl Collector {
         self.inputs.add(&outcome.columns);
         append_line(&mut self.results, &outcome);
         for frame in frames {
-            let (info, (values, index)) =
+            let (info, [values, ids, index]) =
                 (&self.empty_manifest.captures[frame.capture], &mut self.captures[frame.capture]);
-            values.extend_from_slice(&npy::stored_bytes(info.dtype, &frame.values));
+            let (rows, their_ids) = info.split(&frame.values);
+            values.extend_from_slice(&npy::stored_bytes(info.dtype, rows));
+            ids.extend(npy::id_bytes(their_ids));
             info.index.iter().for_each(|_| append_line(index, &frame.origin));
         }
     }
@@ -60,7 +66,7 @@ impl Collector {
 
     /// The bytes of the arrays.
     pub fn bytes(&self) -> usize {
-        self.captures.iter().map(|(values, _)| values.len()).sum()
+        self.captures.iter().map(|[values, ids, _]| values.len() + ids.len()).sum()
     }
 
     /// Returns what it has as a run, and starts over. `stats` are those of the whole job so far.
@@ -73,10 +79,13 @@ impl Collector {
         manifest.counts.dropped_tokens = dropped_tokens;
 
         let captures = manifest.captures.iter().zip(taken.captures);
-        let captures = captures.filter(|((_, info), _)| info.file.is_some()).map(|((name, info), (values, index))| {
-            let array = Buffer::new(values, info.dtype, info.shape.map(|extent| extent as usize).into());
-            (name.clone(), array, info.index.as_ref().map(|_| index))
-        });
+        let captures =
+            captures.filter(|((_, info), _)| info.file.is_some()).map(|((name, info), [values, ids, index])| {
+                let shape = || info.shape.map(|extent| extent as usize).into();
+                let (array, ids) =
+                    (Buffer::new(values, info.dtype, shape()), info.top.map(|_| Buffer::of_ids(ids, shape())));
+                CollectedCapture(name.clone(), array, ids, info.index.as_ref().map(|_| index))
+            });
         CollectedRun(to_json(&manifest), taken.results, captures.collect())
     }
 }

@@ -14,7 +14,7 @@ use super::job::Link;
 use super::model::Model;
 use super::{Failure, Job, call, process};
 use crate::engine::{Dtype, Frame, Stats, Step};
-use crate::output::Shard;
+use crate::output::{Shard, npy};
 use crate::pipeline::Pipeline;
 use crate::prompt::{Columns, Record};
 use crate::runner::{Event, Prepared, RunOptions, Runner, StreamOptions, SurveyedInput};
@@ -66,7 +66,8 @@ struct Rows {
 pub fn stream(model: &Model, arguments: &[u8]) -> Result<Job, Failure> {
     let (model, StreamArguments { pipeline, rows, batch_size, steps }) = (model.shared()?, parse(arguments)?);
     Job::start(move |link| {
-        let pipeline = pipeline.build(link)?;
+        let mut pipeline = pipeline.build(link)?;
+        pipeline.is_given_records = rows.is_some();
         pipeline.check_streamed(rows.is_some())?;
         let own = rows.is_none().then(|| SurveyedInput::read(&pipeline)).transpose()?;
         let records = rows.map(|first| Box::new(records(first, link.clone()).take(pipeline.limit())) as _);
@@ -137,12 +138,14 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// A step's JSON, and its frames by capture.
-    fn describe(&self, step: Step) -> (String, Vec<(String, Buffer)>) {
+    /// A step's JSON, and its frames by capture, each with its ids.
+    fn describe(&self, step: Step) -> (String, Vec<(String, Buffer, Option<Buffer>)>) {
         let Step { prompt, token, text, thoughts, is_thought, logprob, frames, finish, .. } = step;
         let frame = |Frame { capture, values, .. }: Frame| {
             let capture = &self.prepared.resolved.plan.captures[capture];
-            (capture.name.clone(), Buffer::new(values.to_vec(), Dtype::F32, vec![capture.sites.len(), capture.width()]))
+            let ((values, ids), shape) = (capture.split(&values), || vec![capture.sites.len(), capture.width()]);
+            let ids = (!ids.is_empty()).then(|| Buffer::of_ids(npy::id_bytes(ids), shape()));
+            (capture.name.clone(), Buffer::new(values.to_vec(), Dtype::F32, shape()), ids)
         };
         let fields = json!({
             "prompt": prompt, "token_id": token, "text": text, "thoughts": thoughts, "is_thought": is_thought,

@@ -65,6 +65,7 @@ impl Prepared {
             memory: Default::default(),
             fast_paths: Default::default(),
             counts: Default::default(),
+            metrics: Default::default(),
             timings: Timings { load: loaded.seconds, run: 0.0, first_token },
             verified: None,
         }

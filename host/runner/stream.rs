@@ -60,7 +60,9 @@ impl Runner {
     ) -> Result<Summary, Error> {
         Error::refuse_sweep(pipeline)?;
         let own = options.records.is_none().then(|| SurveyedInput::read(pipeline)).transpose()?;
-        let prepared = self.prepare(pipeline)?;
+        let mut pipeline = pipeline.clone();
+        pipeline.is_given_records = own.is_none();
+        let prepared = self.prepare(&pipeline)?;
         self.stream_prepared(&prepared, own, options, &mut |event, _| on_event(event))
     }
 

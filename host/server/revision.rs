@@ -19,7 +19,8 @@ pub struct Revision {
 
 impl Revision {
     pub fn build(mut runner: Runner, path: &Path, sources: &Sources) -> Result<Self, Error> {
-        let pipeline = Pipeline::load_noting(path, &[], sources)?;
+        let mut pipeline = Pipeline::load_noting(path, &[], sources)?;
+        pipeline.is_given_records = true;
         if pipeline.is_sweep() {
             return Err(pipeline.problem(&["sweep"], "a sweep cannot be served; use `tapline run`").into());
         }

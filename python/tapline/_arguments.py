@@ -18,7 +18,7 @@ from ._arrays import as_floats
 from ._values import MAX_DEPTH, is_list, simpler, to_json
 from .errors import SCRATCH_PREFIX, PipelineError
 
-_FILE_KEY = re.compile(r"steer\..+\.vector|plugins\.[^.]+\.files\.[^.]+")
+_FILE_KEY = re.compile(r"steer\..+\.vector|capture\.[^.]+\.readout\.project|plugins\.[^.]+\.files\.[^.]+")
 _CALL_KEY = re.compile(r"steer\..+\.call")
 
 

@@ -18,7 +18,7 @@ from ._jobs import Job, close_at_exit
 from ._progress import Bar
 from ._prompts import Prompts
 from ._run import MemoryRun, Run
-from ._values import to_json
+from ._values import is_list, to_json
 from .errors import PipelineError, RunError, warn
 
 if TYPE_CHECKING:
@@ -107,18 +107,20 @@ class Model:
         """
         pipeline, rows = self._pipeline(prompts, keys)
         output = pipeline.get("output")
-        if out or resume or verify or sweep is not None or isinstance(output, Mapping) and output.get("dir"):
-            if rows:
-                if pipeline["prompts"].get("items") is not None:
-                    raise PipelineError("prompts.items: `items` cannot be used when the prompts are given")
-                pipeline["prompts"]["items"] = list(itertools.islice(rows.rows, _limit(pipeline, sweep)))
+        is_written = out or resume or verify or sweep is not None or isinstance(output, Mapping) and output.get("dir")
+        given = rows
+        if rows and (is_written or _needs_longest_prompt(pipeline)):
+            if pipeline["prompts"].get("items") is not None:
+                raise PipelineError("prompts.items: `items` cannot be used when the prompts are given")
+            pipeline["prompts"]["items"], given = list(itertools.islice(rows.rows, _limit(pipeline, sweep))), None
+        if is_written:
             flags = {"out": out, "resume": resume, "shard": None, "verify": verify}
             written = _folders.write(self._native, pipeline | {"sweep": sweep}, None, flags, progress)
             if rows and not _sweeps_prompts(sweep):
                 for run in [written] if isinstance(written, Run) else written:
                     run._labels = rows.labels
             return written
-        with Arguments() as arguments, self._start(arguments, arguments.pipeline(pipeline), rows, progress) as job:
+        with Arguments() as arguments, self._start(arguments, arguments.pipeline(pipeline), given, progress) as job:
             kind, payload = job.receive()
             if kind == "done":
                 return _finished(rows, *payload)
@@ -209,12 +211,10 @@ class Model:
                 pipeline[key] = pipeline[key] | dict(value or {})
             else:
                 (pipeline["prompts"] if meant in _PROMPT_KEYS else pipeline)[key] = value
-        return pipeline, None if prompts is None else Prompts(prompts, pipeline["prompts"])
+        return pipeline, None if prompts is None else Prompts(prompts, pipeline)
 
     def _start(self, arguments: Arguments, pipeline: Any, rows: Prompts | None, progress: bool, **how: Any) -> Job:
-        # With these keys, the number of prompts is not that of the rows.
-        is_counted = all(pipeline["source"]["prompts"].get(key) is None for key in ("limit", "variants", "window"))
-        bar = Bar(rows.count if rows and is_counted else None) if progress else None
+        bar = Bar(rows.count if rows else None) if progress else None
         described = {"pipeline": pipeline, "batch_size": None, "steps": False, "rows": rows and rows.take()} | how
         return Job(_native.stream(self._native, to_json(described)), bar, arguments.functions, rows)
 
@@ -244,6 +244,18 @@ def _begun(stream: _T) -> _T:
     """Runs a stream to its first `yield`, so that it has copied its arguments before their owner can change them."""
     next(stream)
     return stream
+
+
+def _needs_longest_prompt(pipeline: Mapping[str, Any]) -> bool:
+    """Whether a pattern has the default `keys`, for which the loader must see all the prompts first."""
+
+    def mappings(values: Any) -> list[Any]:
+        return [it for it in values if isinstance(it, Mapping)] if is_list(values) else []
+
+    captures = pipeline.get("capture")
+    captures = mappings(list(captures.values())) if isinstance(captures, Mapping) else []
+    places = [place for it in captures if it.get("keys") is None for place in [it, *mappings(it.get("rows"))]]
+    return any(isinstance(place.get("point"), str) and place["point"] == "attn_pattern" for place in places)
 
 
 def _sweeps_prompts(sweep: Mapping[str, Any] | None) -> bool:

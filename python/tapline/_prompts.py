@@ -19,13 +19,15 @@ _KEYS_OF_MESSAGES = {"role", "content", "name", "tool_calls", "tool_call_id", "r
 class Prompts:
     """Reads prompts only as they are needed."""
 
-    def __init__(self, prompts: Any, keys: Mapping[str, Any]) -> None:
-        """`keys` are those under the pipeline's `prompts`."""
+    def __init__(self, prompts: Any, pipeline: Mapping[str, Any]) -> None:
+        keys, generate = pipeline["prompts"], pipeline.get("generate")
         items = _items(prompts, any(keys.get(key) is not None for key in _KEYS_OF_ROWS))
-        is_one_to_one = keys.get("variants") is None and keys.get("window") is None
+        has_samples = isinstance(generate, Mapping) and generate.get("samples") is not None
+        is_one_to_one = keys.get("variants") is None and keys.get("window") is None and not has_samples
         # A pandas table's labels, by which its owner's assignments will be aligned.
         self.labels = prompts.index if hasattr(prompts, "iloc") and is_one_to_one else None
-        self.count = len(items) if isinstance(items, Sized) else None
+        # The number of prompts, if that is the number of rows.
+        self.count = len(items) if isinstance(items, Sized) and is_one_to_one and keys.get("limit") is None else None
         self.rows = (_row(item, number) for number, item in enumerate(_each(items)))
 
     def take(self) -> dict[str, Any]:

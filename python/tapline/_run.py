@@ -55,6 +55,17 @@ class Run(_report.Reportable):
         """A dict for each prompt, in input order, as in `results.jsonl`."""
         return _lines(self._results())
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What follows from the scores, such as `accuracy`, and each SAE's `NAME.l0` and `NAME.explained_variance`."""
+        return dict(self.manifest.get("metrics", {}))
+
+    def ids(self, name: str) -> NDArray[np.int32]:
+        """For a capture whose read-out has `top`, the token or the feature of each of its values."""
+        if "top" not in self.manifest["captures"][self._checked(name)]:
+            raise PipelineError(f"`{name}` has no ids, since its read-out has no `top`")
+        return cast(NDArray[np.int32], self._array(f"{name}.ids"))
+
     def index(self, name: str) -> list[dict[str, Any]]:
         """For each frame of a capture, its `prompt`, `position`, `token_id`, `text` and `phase`."""
         info = self.manifest["captures"].get(name) or self.manifest["captures"][self._checked(name)]
@@ -133,6 +144,7 @@ class Run(_report.Reportable):
         facts += [f"{counts['usage']['generated']:,} tokens generated"] * bool(counts["usage"]["generated"])
         captures = self.manifest["captures"]
         facts += [f"{name!r} {tuple(captures[name]['shape'])} {captures[name]['dtype']}" for name in self]
+        facts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
         facts += [f"in {self.path}"] * bool(self.path)
         return f"<tapline.Run of {', '.join(facts)}>"
 
@@ -156,6 +168,7 @@ class Run(_report.Reportable):
         return np.cumsum([result["frames"][name][1] for result in self.results], dtype=np.intp)
 
     def _array(self, name: str) -> Any:
+        """A capture's array, or with `NAME.ids` its ids."""
         raise NotImplementedError
 
     def _results(self) -> bytes:
@@ -173,8 +186,9 @@ class MemoryRun(Run):
     def __init__(self, collected: Any, sink_dir: Path | None, labels: Any) -> None:
         (manifest, self._result_lines, captures), self._labels = collected, labels
         self.manifest, self.sink_dir = json.loads(without_scratch(manifest)), sink_dir
-        self._arrays = {name: widened(np.asarray(buffer)) for name, buffer, _ in captures}
-        self._indexes = {name: index for name, _, index in captures}
+        self._arrays = {name: widened(np.asarray(buffer)) for name, buffer, _, _ in captures}
+        self._arrays |= {f"{name}.ids": np.asarray(ids) for name, _, ids, _ in captures if ids is not None}
+        self._indexes = {name: index for name, _, _, index in captures}
 
     def _array(self, name: str) -> Any:
         return self._arrays[name]
@@ -189,8 +203,9 @@ class MemoryRun(Run):
         files: dict[str, Any] = {"results.jsonl": self._result_lines}
         if self._has_edited_results():
             files["results.jsonl"] = b"".join(to_json(plain(it, "results")) + b"\n" for it in self.results)
-        for name, array in self._arrays.items():
-            info = self.manifest["captures"][name]
+        for name in self:
+            info, array = self.manifest["captures"][name], self._arrays[name]
+            files |= {_ids_file(info): self.ids(name)} if "top" in info else {}
             is_bf16 = info["dtype"] == "bf16"
             files[info["file"]] = (array.view(np.uint32) >> 16).astype(np.uint16) if is_bf16 else array
             files |= {info["index"]: self._indexes[name]} if info["index"] else {}
@@ -225,7 +240,9 @@ class FolderRun(Run):
 
     def _array(self, name: str) -> Any:
         if name not in self._maps:
-            parts = [_map(folder / self.manifest["captures"][name]["file"]) for folder in self._opened()]
+            info = self.manifest["captures"][name.removesuffix(".ids")]
+            file = _ids_file(info) if name.endswith(".ids") else info["file"]
+            parts = [_map(folder / file) for folder in self._opened()]
             self._maps[name] = parts[0] if len(parts) == 1 and parts[0].dtype != np.uint16 else LazyArray(parts)
         return self._maps[name]
 
@@ -259,6 +276,10 @@ class FolderRun(Run):
         if self._has_edited_results():
             raise PipelineError(f"`results` was edited, which does not change {self.path}; put new labels in a file")
         return self._opened()
+
+
+def _ids_file(info: Mapping[str, Any]) -> str:
+    return f"{info['file'].removesuffix('.npy')}.ids.npy"
 
 
 def _stamps(folders: list[Path]) -> list[int | None]:

@@ -30,11 +30,15 @@ class Step:
     """In a prompt's last step, why its answer ended."""
     frames: dict[str, NDArray[np.float32]]
     """The token's `(layers, width)` frame of each capture that selects it and does not pool."""
+    ids: dict[str, NDArray[np.int32]]
+    """For those of them whose read-out has `top`, the id of each value."""
 
 
 def step(message: Any) -> Step:
     fields, frames = message
-    return Step(**json.loads(fields), frames={name: np.asarray(buffer) for name, buffer in frames})
+    arrays = {name: np.asarray(buffer) for name, buffer, _ in frames}
+    ids = {name: np.asarray(buffer) for name, _, buffer in frames if buffer is not None}
+    return Step(**json.loads(fields), frames=arrays, ids=ids)
 
 
 class TokenStream:

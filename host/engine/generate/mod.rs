@@ -39,6 +39,8 @@ pub struct Generation {
     pub logprobs: Option<usize>,
     /// Keeps thoughts apart from the answer.
     pub thinking: Option<Thinking>,
+    /// The number of consecutive prompts that are samples of one input row.
+    pub(crate) samples: Option<u64>,
 }
 
 impl Generation {
@@ -54,6 +56,7 @@ impl Generation {
             eog_ramp: None,
             logprobs: None,
             thinking: None,
+            samples: None,
         }
     }
 

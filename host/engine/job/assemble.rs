@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use crate::engine::{CapturePlan, Dtype, Fault, FramePhase, Label, Origin, Pool, Tokens};
+use crate::engine::derive::first_not_finite;
+use crate::engine::{CapturePlan, Dtype, Fault, FramePhase, Keys, Label, Origin, Pool, Site, Tokens};
 use crate::llama::MEDIA_TOKEN;
 use crate::prompt::Prompt;
 
@@ -86,13 +87,23 @@ pub fn origin_in(prompt: &Prompt, position: usize) -> Origin {
     }
 }
 
-/// Fails unless every value of a reading that starts at row `row` is finite.
-pub fn check_finite(capture: &CapturePlan, row: usize, origin: &Origin, values: &[f32]) -> Result<(), Fault> {
-    match first_not_finite(values) {
-        Some(index) => {
-            Err(fault(capture, row + index / capture.width(), origin, format!("the model computed {}", values[index])))
+/// Fails unless every value that was read of these sites is finite, and a pattern has a key for the token.
+pub fn check(capture: &CapturePlan, sites: &[Site], origin: &Origin, values: &[f32]) -> Result<(), Fault> {
+    if let Some(index) = first_not_finite(values) {
+        let site = &sites[(index / sites[0].width()).min(sites.len() - 1)];
+        return Err(fault(capture, &site.label, 0, origin, format!("the model computed {}", values[index])));
+    }
+    let last_key = origin.position.unwrap_or_default();
+    check_keys(&sites[0], last_key).map_err(|problem| fault(capture, &sites[0].label, 0, origin, problem))
+}
+
+/// Fails if the site is a pattern that has no key for this position.
+pub fn check_keys(site: &Site, position: usize) -> Result<(), String> {
+    match site.keys() {
+        Some(&Keys::Positions(count)) if position >= count => {
+            Err(format!("it attends to position {position}, and `keys` is {count}; raise that"))
         }
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
@@ -101,25 +112,22 @@ pub fn round(capture: &CapturePlan, dtype: Dtype, origin: &Origin, values: Arc<[
     if dtype == Dtype::F32 {
         return Ok(values);
     }
-    let rounded: Arc<[f32]> = values.iter().map(|&value| dtype.round(value)).collect();
+    let rounded: Arc<[f32]> = {
+        let (values, ids) = capture.split(&values);
+        values.iter().map(|&value| dtype.round(value)).chain(ids.iter().copied()).collect()
+    };
     match first_not_finite(&rounded) {
         Some(index) => {
             let wider = if dtype == Dtype::F16 { "bf16 or f32" } else { "f32" };
             let problem = format!("the value {} does not fit {dtype}; set `output.dtype` to {wider}", values[index]);
-            Err(fault(capture, index / capture.width(), origin, problem))
+            let row = index / capture.width();
+            Err(fault(capture, &capture.sites[row].label, row, origin, problem))
         }
         None => Ok(rounded),
     }
 }
 
-fn first_not_finite(values: &[f32]) -> Option<usize> {
-    // A fold has no early exit, so the usual case is vectorised.
-    let any = values.iter().fold(false, |any, value| any | !value.is_finite());
-    any.then(|| values.iter().position(|value| !value.is_finite()))?
-}
-
-fn fault(capture: &CapturePlan, row: usize, origin: &Origin, problem: String) -> Fault {
-    let label: &Label = &capture.sites[row].label;
+fn fault(capture: &CapturePlan, label: &Label, row: usize, origin: &Origin, problem: String) -> Fault {
     let token = match (origin.positions.get(row), origin.position.zip(origin.text.as_ref())) {
         (Some(position), _) => format!("token {position}"),
         (None, Some((position, text))) => format!("token {position} ({text:?})"),

@@ -10,6 +10,7 @@ mod filter;
 mod preview;
 mod prompt_state;
 mod resume;
+mod scorer;
 mod selector_set;
 mod sink_set;
 mod store;
@@ -24,10 +25,11 @@ pub use sink_set::Totals;
 pub use store::Spill;
 
 use self::prompt_state::{JobResources, PromptState};
+use self::scorer::Scorer;
 use self::selector_set::SelectorSet;
 use self::sink_set::SinkSet;
 use self::store::FrameStore;
-use super::{Engine, Event, Fault, Hooks, OnError, Pick, Plan, Step, Task, TaskId, Tokens, stops};
+use super::{Engine, Event, Fault, Hooks, Keys, OnError, Pick, Plan, Step, Task, TaskId, Tokens, stops};
 use crate::llama::{self, Model};
 use crate::prompt::{Builder, Prompt, Record};
 
@@ -48,6 +50,7 @@ pub enum JobError {
 pub struct Job {
     id: u64,
     builder: Builder,
+    context: usize,
     resources: JobResources,
     sinks: SinkSet,
     steps: Option<Vec<Step>>,
@@ -64,12 +67,16 @@ impl Job {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let has_role = |picks: &[Pick]| picks.iter().any(|pick| matches!(pick, Pick::Role(_)));
         let selects_roles = plan.steer.iter().any(|steering| has_role(&steering.picks))
-            || plan.captures.iter().any(|it| matches!(&it.tokens, Tokens::Selected { picks, .. } if has_role(picks)));
+            || plan.captures.iter().any(|it| matches!(&it.tokens, Tokens::Selected { picks, .. } if has_role(picks)))
+            || plan
+                .sites()
+                .any(|it| matches!(it.keys(), Some(Keys::Named(keys)) if keys.iter().any(|it| has_role(&it.1))));
         let steering = hooks.steering_selectors.into_iter().map(|(index, it)| (plan.captures.len() + index, it));
         let stops = plan.generate.iter().flat_map(|settings| stops::built_in(settings)).chain(hooks.stops).collect();
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             builder: plan.prompts.builder(model, plan.prompt_limit(context), selects_roles),
+            context,
             sinks: SinkSet::new(hooks.sinks, plan.captures.len()),
             steps: hooks.keep_steps.then(Vec::new),
             prompts: BTreeMap::new(),
@@ -109,31 +116,45 @@ impl Job {
             self.finished += 1;
             return self.emit_all().map(|()| None);
         }
-        let JobResources { plan, model, selector_set, .. } = &mut self.resources;
-        let (prompt, choice) = match self.builder.build(record).map(Arc::new) {
-            Ok(prompt) => {
-                let choice = selector_set.choose(plan, model, &prompt);
-                (prompt, choice)
-            }
-            Err(error) => (Arc::new(Prompt { record: record.clone(), ..Prompt::default() }), Err(error.into())),
-        };
-        let mut state = PromptState::new(plan, prompt);
-        let task = choice.map(|choice| {
-            (state.assemblers, state.filters) = (choice.assemblers, choice.filters);
-            Task {
-                id: TaskId { job: self.id, prompt: record.number },
-                tokens: state.prompt.tokens.clone(),
-                media: state.prompt.media.clone(),
-                groups: selector_set.groups.clone(),
-                reads: choice.reads,
-                generated_reads: choice.generated_reads,
-                steered: choice.steered,
-                generate: plan.generate.clone(),
-            }
-        });
+        let built = self.builder.build(record).map(Arc::new);
+        let failed = || Arc::new(Prompt { record: record.clone(), ..Prompt::default() });
+        let mut state = PromptState::new(&self.resources.plan, built.as_ref().map_or_else(|_| failed(), Arc::clone));
+        let task = built.map_err(Fault::from).and_then(|_| self.task(&mut state));
         self.prompts.insert(record.number, state);
         let task = self.apply_on_error(record.number, task)?;
         self.emit_all().map(|()| task)
+    }
+
+    /// Runs the selectors on a prompt, and tokenises its choices.
+    fn task(&mut self, state: &mut PromptState) -> Result<Task, Fault> {
+        let (JobResources { plan, model, selector_set, .. }, prompt) = (&mut self.resources, state.prompt.clone());
+        let selection = selector_set.choose(plan, model, &prompt)?;
+        let scoring =
+            plan.score.as_ref().map(|it| Scorer::new(it, plan, (model, self.context), &prompt, &selection.steered));
+        let (scorer, scored) = scoring.transpose()?.unzip();
+        let (scored, choices) = scored.map(|it| (it.positions, it.choices)).unwrap_or_default();
+        (state.assemblers, state.filters, state.scorer) = (selection.assemblers, selection.filters, scorer);
+        for (arguments, &(capture, _)) in selection.arguments.iter().zip(&selector_set.targets) {
+            state.name_tokens(model, &plan.captures[capture].name, &arguments.tokens);
+        }
+        let task = Task {
+            id: TaskId { job: self.id, prompt: prompt.record.number },
+            branch: 0,
+            tokens: prompt.tokens.clone(),
+            prompt_length: prompt.tokens.len(),
+            media: prompt.media.clone(),
+            groups: selector_set.groups.clone(),
+            reads: selection.reads,
+            generated_reads: selection.generated_reads,
+            steered: selection.steered,
+            generate: plan.generate.clone(),
+            arguments: selection.arguments,
+            scorer: plan.score.as_ref().map(|scoring| scoring.group.clone()),
+            scored,
+            choices,
+            least_depth: None,
+        };
+        task.is_only_choices().then(|| state.finish(&mut self.resources)).transpose().map(|_| task)
     }
 
     /// Takes an event of one of this job's tasks. Returns whether the task should go on; if not,

@@ -5,13 +5,18 @@ use std::sync::Arc;
 use super::answer::Transcript;
 use super::assemble::{self, Assembler};
 use super::filter::FrameFilter;
+use super::scorer::Scorer;
 use super::selector_set::SelectorSet;
 use super::store::{FrameStore, StoredValues};
 use crate::engine::generate::Sampled;
+use crate::engine::readout::keep_largest;
 use crate::engine::task::EventKind;
 use crate::engine::{Fault, Frame, FramePhase, OnError, Origin, Outcome, Plan, Step, StopCondition, Tokens};
-use crate::llama::Model;
+use crate::llama::{Model, Token};
 use crate::prompt::Prompt;
+
+/// A result has the texts of so many of each row's top tokens.
+const SPELLED_RANKS: usize = 10;
 
 /// The plan, the hooks and the frame store, which all of a job's prompts use.
 pub struct JobResources {
@@ -30,7 +35,10 @@ pub struct PromptState {
     pub filters: Vec<Option<FrameFilter>>,
     /// For each capture, its frames so far. They are provisional until the prompt succeeds.
     pub frames: Vec<Vec<(Origin, StoredValues)>>,
+    pub scorer: Option<Scorer>,
     transcript: Transcript,
+    /// Whether its own sequence has ended. The scores of its choices may still be to come.
+    has_ended: bool,
     pub is_over: bool,
     pub is_saved: bool,
     has_notified: bool,
@@ -46,6 +54,8 @@ impl PromptState {
             prompt_tokens: prompt.pieces.clone(),
             ..Outcome::default()
         };
+        let samples = plan.generate.as_ref().and_then(|generation| generation.samples);
+        (outcome.row, outcome.sample) = samples.map(|count| (outcome.prompt / count, outcome.prompt % count)).unzip();
         outcome.usage.prompt = prompt.tokens.len() as u64;
         let frames = plan.captures.iter().map(|_| Vec::new()).collect();
         let transcript = Transcript::new(plan.generate.as_ref().is_some_and(|it| it.logprobs.is_some()));
@@ -55,7 +65,9 @@ impl PromptState {
             assemblers: Vec::new(),
             filters: Vec::new(),
             frames,
+            scorer: None,
             transcript,
+            has_ended: false,
             is_over: false,
             is_saved: false,
             has_notified: false,
@@ -76,6 +88,11 @@ impl PromptState {
     pub fn handle(&mut self, event: EventKind, resources: &mut JobResources) -> Result<Option<Step>, Fault> {
         let mut step = None;
         match event {
+            EventKind::Scored { choice, position, logprob, is_greedy } => {
+                self.scorer.iter_mut().try_for_each(|scorer| scorer.add(choice, position, logprob, is_greedy))?;
+            }
+            // An answer that a stop condition has ended goes on in the engine until the choices are scored too.
+            _ if self.has_ended && !matches!(event, EventKind::Failed(_)) => {}
             EventKind::Read { group, position, values } => {
                 self.read(resources, group, assemble::origin_in(&self.prompt, position), values)?;
             }
@@ -96,7 +113,24 @@ impl PromptState {
             self.outcome.usage.generated = answer.token_ids.len() as u64;
             self.outcome.usage.thinking = self.transcript.thinking_tokens;
         }
+        if self.has_ended && self.scorer.as_ref().is_none_or(Scorer::is_done) {
+            (self.is_over, self.outcome.score) = (true, self.scorer.take().map(Scorer::finish));
+        }
         Ok(step)
+    }
+
+    /// Records the tokens that a capture's read-out names.
+    pub fn name_tokens(&mut self, model: &Model, capture: &str, tokens: &[Token]) {
+        if !tokens.is_empty() {
+            self.outcome.of.insert(capture.to_owned(), tokens.to_vec());
+            self.spell(model, tokens.iter().copied());
+        }
+    }
+
+    fn spell(&mut self, model: &Model, tokens: impl Iterator<Item = Token>) {
+        for token in tokens {
+            self.outcome.token_texts.entry(token).or_insert_with(|| model.token_text(token).into_owned());
+        }
     }
 
     /// Tells the selectors and stop conditions that the prompt has finished, unless they have been told.
@@ -112,7 +146,7 @@ impl PromptState {
     /// Ends the prompt with an error, and drops its frames.
     pub fn fail(&mut self, store: &mut FrameStore, message: String) -> Result<(), Fault> {
         self.is_over = true;
-        self.outcome.error = Some(message);
+        (self.outcome.error, self.outcome.answer) = (Some(message), None);
         self.assemblers.clear();
         let waiting = self.filters.drain(..).flatten().flat_map(|filter| filter.waiting);
         let mut frames = self.frames.iter_mut().flat_map(std::mem::take).chain(waiting);
@@ -148,7 +182,7 @@ impl PromptState {
         values: Arc<[f32]>,
     ) -> Result<Option<Frame>, Fault> {
         let (capture, row) = resources.selector_set.targets[group];
-        assemble::check_finite(&resources.plan.captures[capture], row, &origin, &values)?;
+        assemble::check(&resources.plan.captures[capture], &resources.selector_set.groups[group], &origin, &values)?;
         let frame = Frame { capture, origin, values };
         if let Some(filter) = &mut self.filters[capture] {
             if !filter.keeps(&mut resources.selector_set.selectors[capture], &self.prompt, &frame)? {
@@ -182,23 +216,32 @@ impl PromptState {
         result
     }
 
-    /// Commits the frames that needed the whole prompt.
-    fn finish(&mut self, resources: &mut JobResources) -> Result<(), Fault> {
+    /// Ends the prompt's own sequence, and commits the frames that needed all of it.
+    pub fn finish(&mut self, resources: &mut JobResources) -> Result<(), Fault> {
         (0..self.filters.len()).try_for_each(|capture| self.apply_filter(resources, capture))?;
         for (capture, assembler) in std::mem::take(&mut self.assemblers).into_iter().enumerate() {
-            if let Some((origin, values)) = assembler.finish(&self.prompt) {
+            if let Some((origin, mut values)) = assembler.finish(&self.prompt) {
+                let site = &resources.plan.captures[capture].sites[0];
+                if let Some((count, readout)) = site.top().zip(site.readout()) {
+                    values = keep_largest(&values, readout.dense_width(), count);
+                }
                 self.commit(resources, Frame { capture, origin, values })?;
             }
         }
-        self.is_over = true;
+        self.has_ended = true;
         Ok(())
     }
 
     fn commit(
         &mut self,
-        JobResources { plan, store, .. }: &mut JobResources,
+        JobResources { plan, model, store, .. }: &mut JobResources,
         Frame { capture, origin, values }: Frame,
     ) -> Result<(), Fault> {
+        let site = &plan.captures[capture].sites[0];
+        if let Some(count) = site.top().filter(|_| site.readout().is_some_and(|readout| readout.is_of_tokens())) {
+            let rows = plan.captures[capture].split(&values).1.chunks(count);
+            self.spell(model, rows.flat_map(|ids| ids.iter().take(SPELLED_RANKS)).map(|&id| id as Token));
+        }
         let values = assemble::round(&plan.captures[capture], plan.dtype, &origin, values)?;
         self.frames[capture].push((origin, store.put(values).map_err(spill_fault)?));
         Ok(())

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::assemble::Assembler;
+use super::assemble::{Assembler, check_keys};
 use super::filter::FrameFilter;
 use crate::engine::pick::position_in;
 use crate::engine::steer::Steered;
-use crate::engine::step_tap::SiteGroup;
-use crate::engine::{CapturePlan, Fault, Pick, Plan, Selection, Selector, Tokens};
-use crate::llama::Model;
+use crate::engine::step_tap::{Arguments, SiteGroup};
+use crate::engine::view::KeyTokens;
+use crate::engine::{CapturePlan, Fault, Keys, Pick, Plan, Selection, Selector, Site, Tokens};
+use crate::llama::{Memory, Model};
 use crate::prompt::Prompt;
 
 pub struct SelectorSet {
@@ -33,23 +34,27 @@ pub struct PromptSelection {
     /// A filter for each capture whose selectors judge frames by their values.
     pub filters: Vec<Option<FrameFilter>>,
     pub steered: Vec<Steered>,
+    /// One for each group.
+    pub arguments: Vec<Arguments>,
 }
 
 impl SelectorSet {
     /// `extra` are selectors beyond the plan's own, each with its index in `selectors`.
     pub fn new(plan: &Plan, extra: impl Iterator<Item = (usize, Box<dyn Selector>)>) -> Self {
-        let boxed = |picks: &[Pick]| picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect();
         let (mut selectors, mut groups, mut targets) = (Vec::<Vec<_>>::new(), Vec::new(), Vec::new());
         for (index, capture) in plan.captures.iter().enumerate() {
             match &capture.tokens {
-                Tokens::Selected { picks, .. } => {
+                Tokens::Selected { picks, pool, .. } => {
                     selectors.push(boxed(picks));
-                    groups.push(capture.sites.clone());
+                    // Pooling comes before `top`, which the job then applies.
+                    groups.push(
+                        pool.map_or(capture.sites.clone(), |_| capture.sites.iter().map(Site::without_top).collect()),
+                    );
                     targets.push((index, 0));
                 }
                 Tokens::PerRow => {
                     selectors.push(Vec::new());
-                    groups.extend(capture.sites.chunks(1).map(SiteGroup::from));
+                    groups.extend(capture.sites.iter().map(|site| SiteGroup::from([site.without_top()])));
                     targets.extend((0..capture.sites.len()).map(|row| (index, row)));
                 }
             }
@@ -74,6 +79,10 @@ impl SelectorSet {
             let step = usize::from(matches!(capture.tokens, Tokens::PerRow));
             choice.reads.extend(positions.iter().enumerate().map(|(row, &position)| (position, first + row * step)));
             choice.generated_reads.extend(generated.then_some(first));
+            let arguments =
+                arguments(capture, model, prompt, &positions).inspect_err(|_| self.failed_capture = Some(index));
+            let end = self.targets.partition_point(|&(capture, _)| capture <= index);
+            choice.arguments.resize(end, arguments.map_err(within("capture", &capture.name))?);
             choice.filters.push(filter);
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
@@ -102,7 +111,7 @@ impl SelectorSet {
         model: &Model,
         prompt: &Arc<Prompt>,
     ) -> Result<(Selection, Option<FrameFilter>), Fault> {
-        let Tokens::Selected { skip_special, .. } = capture.tokens else {
+        let Tokens::Selected { skip_special, pool, .. } = capture.tokens else {
             let positions = capture.sites.iter().map(|site| position_in(prompt, site.label.token.unwrap_or(-1)));
             return Ok((Selection { positions: positions.collect::<Result<_, _>>()?, generated: false }, None));
         };
@@ -115,8 +124,47 @@ impl SelectorSet {
             }
         }
         let filter = selectors.iter().any(|selector| selector.reads_frames()).then(|| FrameFilter::new(selections));
+        if filter.is_some() && pool.is_some() && capture.sites[0].top().is_some() {
+            let name = &capture.name;
+            return Err(Fault::part(format!(
+                "capture `{name}` pools before its `top`, so its selectors cannot read values"
+            )));
+        }
         Ok((Selection { positions, generated }, filter))
     }
+}
+
+fn boxed(picks: &[Pick]) -> Vec<Box<dyn Selector>> {
+    picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect()
+}
+
+/// What a prompt adds to a capture of these positions. Fails if a pattern lacks a key that one of them attends to.
+fn arguments(
+    capture: &CapturePlan,
+    model: &Model,
+    prompt: &Arc<Prompt>,
+    positions: &[usize],
+) -> Result<Arguments, Fault> {
+    let mut arguments = Arguments::default();
+    if let Some(readout) = capture.sites[0].readout() {
+        arguments.tokens = readout.tokens(model, prompt)?.into();
+    }
+    let Some(pattern) = capture.sites.iter().find(|site| site.keys().is_some()) else { return Ok(arguments) };
+    if let Some(Keys::Named(keys)) = pattern.keys() {
+        let select =
+            |(name, picks): &(String, Vec<Pick>)| Ok(union(&mut boxed(picks), prompt).map_err(within("key", name))?.0);
+        let selections = keys.iter().map(select).collect::<Result<_, Fault>>()?;
+        arguments.keys = Some(Arc::new(KeyTokens { selections, prompt_length: prompt.tokens.len() }));
+    }
+    if let Some(&last) = positions.iter().max() {
+        // An encoder's tokens attend to later ones too, and so do those within some images.
+        let is_encoder = model.graph().is_ok_and(|graph| graph.memory() == Memory::Bidirectional);
+        let images = prompt.media.iter().filter(|it| !it.encoded.is_causal()).map(|it| it.positions());
+        let block = images.chain(is_encoder.then_some(0..prompt.tokens.len())).find(|block| block.contains(&last));
+        let checked = check_keys(pattern, block.map_or(last, |block| block.end - 1));
+        checked.map_err(|problem| Fault::Prompt(format!("token {last}: {problem}")))?;
+    }
+    Ok(arguments)
 }
 
 /// Returns the union of what some selectors pick, in order, and each one's own selection.

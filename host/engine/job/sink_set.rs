@@ -1,7 +1,7 @@
 //! Gives finished prompts to a job's sinks, and counts them.
 
 use super::prompt_state::{JobResources, PromptState, spill_fault};
-use crate::engine::{Drafted, Fault, Frame, Outcome, Sink, Usage};
+use crate::engine::{Drafted, Fault, Frame, Outcome, ScoreSums, Sink, Usage};
 
 /// What a job has handed to its sinks.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -18,6 +18,8 @@ pub struct Totals {
     pub draft: Option<Drafted>,
     /// The number of frames of each capture.
     pub frames: Vec<u64>,
+    /// The sums of the prompts' scores, if they have any.
+    pub scores: Option<ScoreSums>,
 }
 
 impl Totals {
@@ -26,6 +28,7 @@ impl Totals {
         if let Some(Drafted { drafted, accepted, .. }) = outcome.answer.as_ref().and_then(|answer| answer.draft) {
             self.draft.get_or_insert_default().add(drafted, accepted);
         }
+        outcome.score.iter().for_each(|score| self.scores.get_or_insert_default().count(score));
         self.prompts += 1;
         self.failed += u64::from(outcome.error.is_some());
         self.first_tokens += outcome.latency.first_token;

@@ -4,8 +4,8 @@ use super::*;
 
 const ROOMY: Capacity = Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX };
 
-fn id(prompt: u64) -> TaskId {
-    TaskId { job: 0, prompt }
+fn id(prompt: u64) -> SequenceId {
+    SequenceId { job: 0, prompt, branch: 0 }
 }
 
 /// A sequence whose tokens all equal its number, so that it shares no prefix with another.
@@ -105,7 +105,7 @@ fn a_restart_keeps_a_job_paused() {
 
 #[test]
 fn steps_are_made_small_only_beside_another_jobs_stream() {
-    let of_job = |job, sequence: Sequence| Sequence { id: TaskId { job, ..sequence.id }, ..sequence };
+    let of_job = |job, sequence: Sequence| Sequence { id: SequenceId { job, ..sequence.id }, ..sequence };
     for (job, generates, rows) in [(1, true, 9), (0, true, 64), (1, false, 64)] {
         let mut scheduler = with(ROOMY, [sequence(0, 1, generates)]);
         step(&mut scheduler);
@@ -117,7 +117,7 @@ fn steps_are_made_small_only_beside_another_jobs_stream() {
 
 #[test]
 fn a_stream_gets_its_token_even_when_an_older_prompt_fills_a_small_step() {
-    let stream = Sequence { id: TaskId { job: 1, prompt: 1 }, ..sequence(1, 1, true) };
+    let stream = Sequence { id: SequenceId { job: 1, prompt: 1, branch: 0 }, ..sequence(1, 1, true) };
     let mut scheduler = with(ROOMY, [sequence(0, 500, false), stream.clone()]);
     step(&mut scheduler);
     scheduler.extend(stream.id, &[1]);

@@ -34,8 +34,8 @@ use self::cells::{Cell, Cells};
 pub use self::sequence::Sequence;
 use self::sequence::{Key, RunningSequence};
 use self::turn::Turn;
-use super::TaskId;
 use super::site::Depth;
+use super::task::SequenceId;
 use crate::llama::{Keep, Row, Token};
 
 #[derive(Debug, Clone, Copy)]
@@ -74,7 +74,7 @@ pub enum CacheEdit {
 /// The positions of a sequence that a step computes for the first time.
 #[derive(Debug)]
 pub struct Span {
-    pub id: TaskId,
+    pub id: SequenceId,
     pub slot: usize,
     pub start: usize,
     /// The step's row for each position from `start`.
@@ -89,14 +89,14 @@ pub struct SchedulerOutput {
     pub edits: Vec<CacheEdit>,
     pub rows: Vec<Row>,
     /// For each row, a task that it belongs to and its position there, even if it is only recomputed.
-    pub owners: Vec<(TaskId, usize)>,
+    pub owners: Vec<(SequenceId, usize)>,
     pub spans: Vec<Span>,
     /// The depth of its deepest sequence.
     pub depth: Depth,
 }
 
 impl SchedulerOutput {
-    fn push(&mut self, token: Token, owner: (TaskId, usize)) -> usize {
+    fn push(&mut self, token: Token, owner: (SequenceId, usize)) -> usize {
         let mut row = Row::new(token, 0, Keep::Cache);
         row.sequences.clear();
         self.rows.push(row);
@@ -133,7 +133,7 @@ pub struct Scheduler {
     /// Each job's queue.
     waiting: BTreeMap<u64, VecDeque<Sequence>>,
     /// Sequences that were evicted while idle. They queue again when they are extended.
-    parked: HashMap<TaskId, Sequence>,
+    parked: HashMap<SequenceId, Sequence>,
     paused: BTreeSet<u64>,
     /// The job that found no slot or no cells in its last turn.
     starved: Option<u64>,
@@ -178,7 +178,7 @@ impl Scheduler {
     }
 
     /// Appends tokens to an idle sequence.
-    pub fn extend(&mut self, id: TaskId, tokens: &[Token]) {
+    pub fn extend(&mut self, id: SequenceId, tokens: &[Token]) {
         if let Some(member) = self.running.iter_mut().find(|member| member.sequence.id == id) {
             member.sequence.tokens.extend(tokens);
         } else if let Some(mut sequence) = self.parked.remove(&id) {
@@ -188,7 +188,7 @@ impl Scheduler {
     }
 
     /// Forgets a sequence, in whatever state.
-    pub fn finish(&mut self, id: TaskId) {
+    pub fn finish(&mut self, id: SequenceId) {
         if let Some(index) = self.running.iter().position(|member| member.sequence.id == id) {
             let mut member = self.running.remove(index);
             member.cached = member.cells.len();
@@ -234,7 +234,7 @@ impl Scheduler {
     }
 
     /// All the tokens of a sequence that holds a slot.
-    pub fn tokens(&self, id: TaskId) -> &[Token] {
+    pub fn tokens(&self, id: SequenceId) -> &[Token] {
         self.running.iter().find(|member| member.sequence.id == id).map_or(&[], |it| &it.sequence.tokens)
     }
 
@@ -265,7 +265,7 @@ impl Scheduler {
     }
 
     /// Takes back a sequence's last drafted tokens. Call it before anything else is done with the sequence.
-    pub fn reject(&mut self, id: TaskId, count: usize) {
+    pub fn reject(&mut self, id: SequenceId, count: usize) {
         if let Some(member) = self.running.iter_mut().find(|member| member.sequence.id == id && count > 0) {
             let length = member.cells.len() - count;
             self.cells.release(member.cells.drain(length..));

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::cells::Cell;
-use crate::engine::TaskId;
 use crate::engine::site::Depth;
+use crate::engine::task::SequenceId;
 use crate::llama::Token;
 
 /// A token and its hash. Two rows are equal if their keys and all keys before them are.
@@ -12,7 +12,7 @@ pub type Key = (Token, u64);
 
 #[derive(Debug, Clone)]
 pub struct Sequence {
-    pub id: TaskId,
+    pub id: SequenceId,
     pub tokens: Vec<Token>,
     /// For each position, a hash of its steering and media. The last holds for all later positions.
     pub hashes: Vec<u64>,

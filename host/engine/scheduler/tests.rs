@@ -146,7 +146,7 @@ fn check(mut capacity: Capacity, cases: &[Case], restart_at: Option<usize>, paus
     panic!("the cases never finished");
 }
 
-fn plain(id: TaskId, tokens: Vec<Token>) -> Sequence {
+fn plain(id: SequenceId, tokens: Vec<Token>) -> Sequence {
     Sequence { id, tokens, hashes: Vec::new(), blocks: Vec::new(), wanted_from: 0, depth: Depth(0), generates: false }
 }
 
@@ -159,8 +159,12 @@ fn cases() -> impl Strategy<Value = Vec<Case>> {
             (Vec<_>, usize, _, Vec<_>, _, _, u64),
         )| {
             let (wanted_from, generates) = (wanted.min(tokens.len() - 1), !growth.is_empty());
-            let mut sequence =
-                Sequence { wanted_from, depth: Depth(depth), generates, ..plain(TaskId { job, prompt }, tokens) };
+            let mut sequence = Sequence {
+                wanted_from,
+                depth: Depth(depth),
+                generates,
+                ..plain(SequenceId { job, prompt, branch: 0 }, tokens)
+            };
             if media < 2 && sequence.tokens.len() > BLOCK {
                 sequence.tokens[1..=BLOCK].fill(-1);
                 sequence.hashes = [vec![0], vec![media + 1; BLOCK], vec![0]].concat();
@@ -213,7 +217,7 @@ proptest! {
         (rows, slots, cells) in (1..40usize, 1..12usize, 12..60usize),
     ) {
         let mut scheduler = Scheduler::new(Capacity { rows, slots, cells, share: false, window: usize::MAX });
-        let sequence = |(prompt, &length)| whole(plain(TaskId { job: 0, prompt }, vec![1; length]));
+        let sequence = |(prompt, &length)| whole(plain(SequenceId { job: 0, prompt, branch: 0 }, vec![1; length]));
         scheduler.submit((0..).zip(&lengths).map(sequence).collect());
         let mut done = 0;
         while let Some(step) = scheduler.step(|_| usize::MAX) {
@@ -232,7 +236,7 @@ proptest! {
         // The engine finishes sequences in the order they were admitted, and `check` in the order given.
         prompts.sort();
         let case = |(prompt, tokens): (u64, &Vec<_>)| {
-            let id = TaskId { job: 0, prompt };
+            let id = SequenceId { job: 0, prompt, branch: 0 };
             let sequence = Sequence { wanted_from: 6, ..plain(id, tokens.clone()) };
             Case { sequence, growth: Vec::new(), arrival: 0 }
         };
@@ -245,7 +249,7 @@ proptest! {
 #[test]
 fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
     let sequence = |job, prompt| {
-        let (id, tokens) = (TaskId { job, prompt }, vec![prompt as Token]);
+        let (id, tokens) = (SequenceId { job, prompt, branch: 0 }, vec![prompt as Token]);
         Sequence { generates: true, ..plain(id, tokens) }
     };
     let mut scheduler = Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
@@ -263,9 +267,9 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
     let mut scheduler = Scheduler::new(Capacity { rows: 16, slots: 4, cells: 1000, share: true, window: usize::MAX });
-    scheduler.submit(vec![plain(TaskId { job: 0, prompt: 0 }, vec![1; 500])]);
+    scheduler.submit(vec![plain(SequenceId { job: 0, prompt: 0, branch: 0 }, vec![1; 500])]);
     scheduler.step(|_| usize::MAX);
-    scheduler.submit(vec![plain(TaskId { job: 1, prompt: 0 }, vec![2; 11])]);
+    scheduler.submit(vec![plain(SequenceId { job: 1, prompt: 0, branch: 0 }, vec![2; 11])]);
     let mut rows = || Vec::from_iter(scheduler.step(|_| usize::MAX).unwrap().spans.iter().map(|span| span.rows.len()));
     assert_eq!([rows(), rows(), rows()], [vec![8, 8], vec![13, 3], vec![16]]);
 }
@@ -275,7 +279,7 @@ fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_s
     for (depth, expected) in [(1, [(1, 8), (9, 1), (1, 8), (9, 1)]), (9, [(9, 9); 4])] {
         let mut scheduler =
             Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
-        let (stream, long) = (TaskId { job: 1, prompt: 0 }, TaskId { job: 0, prompt: 0 });
+        let (stream, long) = (SequenceId { job: 1, prompt: 0, branch: 0 }, SequenceId { job: 0, prompt: 0, branch: 0 });
         scheduler.submit(vec![Sequence { generates: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
         scheduler.step(|_| 8);
         scheduler.extend(stream, &[0]);
@@ -295,11 +299,12 @@ fn a_shallow_newcomer_gets_a_slot_of_a_deep_job_that_holds_them_all() {
     let deep = |prompt| Sequence {
         generates: true,
         depth: Depth(9),
-        ..plain(TaskId { job: 0, prompt }, vec![prompt as Token])
+        ..plain(SequenceId { job: 0, prompt, branch: 0 }, vec![prompt as Token])
     };
     scheduler.submit((0..9).map(deep).collect());
     let jobs = [0, 1, 2].map(|time| {
-        scheduler.submit(Vec::from_iter((time == 1).then(|| plain(TaskId { job: 1, prompt: 0 }, vec![20]))));
+        scheduler
+            .submit(Vec::from_iter((time == 1).then(|| plain(SequenceId { job: 1, prompt: 0, branch: 0 }, vec![20]))));
         let spans = scheduler.step(|_| usize::MAX).unwrap().spans;
         spans.iter().for_each(|span| scheduler.extend(span.id, &[0]));
         spans[0].id.job

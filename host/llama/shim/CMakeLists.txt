@@ -8,13 +8,14 @@ set(GGML_SOURCE ${LLAMA_SOURCE}/ggml)
 include_directories(SYSTEM ${LLAMA_SOURCE}/include ${GGML_SOURCE}/include ${GGML_SOURCE}/src)
 
 add_library(tapline_shim STATIC
-    shim.cpp adapter.cpp backend.cpp draft.cpp head.cpp kernel.cpp memory.cpp snapshot.cpp transfer.cpp window.cpp)
+    shim.cpp adapter.cpp backend.cpp cells.cpp draft.cpp head.cpp kernel.cpp memory.cpp multiply.cpp snapshot.cpp
+    transfer.cpp window.cpp)
 if(TL_MEDIA)
     target_sources(tapline_shim PRIVATE media.cpp)
     target_compile_definitions(tapline_shim PRIVATE TL_MEDIA)
 endif()
 # They use private members of llama_context and llama_kv_cache.
-set_property(SOURCE head.cpp window.cpp PROPERTY COMPILE_OPTIONS -fno-access-control)
+set_property(SOURCE head.cpp multiply.cpp window.cpp PROPERTY COMPILE_OPTIONS -fno-access-control)
 target_compile_options(tapline_shim PRIVATE -Wall -Wextra)
 target_include_directories(tapline_shim SYSTEM PRIVATE
     ${LLAMA_SOURCE}/src

@@ -60,6 +60,10 @@ ggml_op tl_node_op(const ggml_tensor * node) {
     return is_ours(node) ? taken(node).op : node->op;
 }
 
+float tl_node_parameter(const ggml_tensor * node, int32_t index) {
+    return is_ours(node) ? kernel::parameter(node, index) : ggml_get_op_params_f32(node, index);
+}
+
 void tl_choose_kernel(ggml_tensor * node) {
     // A graph is reused for passes of one shape, whose masks differ.
     if (is_ours(node)) {

@@ -36,6 +36,13 @@ struct tl_buffers {
     size_t compute;
 };
 
+// What a LoRA adds to a matrix: scale * B A. `a` is null if it adds nothing.
+struct tl_low_rank {
+    const struct ggml_tensor * a;
+    const struct ggml_tensor * b;
+    float scale;
+};
+
 // Call once, before anything else.
 void tl_init(void);
 
@@ -108,6 +115,20 @@ void tl_restore_wait(void);
 int32_t tl_decode_narrow(struct llama_context * context, struct llama_batch batch, const int32_t * rows, size_t count,
                          float * logits);
 
+// Null if the model has no tensor of this name.
+const struct ggml_tensor * tl_model_tensor(const struct llama_model * model, const char * name);
+struct tl_low_rank tl_lora_factors(struct llama_adapter_lora * adapter, float scale, const struct ggml_tensor * weights);
+
+// A scheduler for tl_multiply over the context's backends. Free it before the context.
+ggml_backend_sched_t tl_scheduler_new(struct llama_context * context);
+// Multiplies `heads` times `count` rows with a tensor, which has one matrix or one for each group of heads.
+bool tl_multiply(ggml_backend_sched_t scheduler, ggml_backend_sched_eval_callback on_node, void * user,
+                 const struct ggml_tensor * weights, const struct tl_low_rank * adapters, size_t adapter_count,
+                 const float * rows, int64_t count, int64_t heads, float * products);
+
+// For each of the first `count` cells of a layer's cache, the number of the sequence's token that it holds, or -1.
+bool tl_cell_tokens(const struct llama_context * context, int32_t layer, llama_seq_id sequence, int32_t * tokens, size_t count);
+
 // Runs the encoder of a model that has one, and the decoder otherwise.
 int32_t tl_decode(struct llama_context * context, struct llama_batch batch);
 
@@ -144,6 +165,8 @@ void tl_choose_kernel(struct ggml_tensor * node);
 void tl_avoid_gelu_table(struct ggml_tensor * node);
 // A node's operation, whoever computes it.
 enum ggml_op tl_node_op(const struct ggml_tensor * node);
+// One of the first eight parameters of that operation.
+float tl_node_parameter(const struct ggml_tensor * node, int32_t index);
 
 // Whether `helper` can draft for `target`. Call it before creating the helper's context.
 bool tl_draft_fits(const struct llama_model * target, const struct llama_model * helper, bool mtp);

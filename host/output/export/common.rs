@@ -25,10 +25,20 @@ pub fn hook_names(info: &CaptureInfo) -> Vec<String> {
     let name = |label: &Label| {
         let name = match (label.point, label.layer) {
             (Some(Point::Embed), _) => "blocks.0.hook_resid_pre".to_owned(),
-            (Some(point), Some(layer)) => format!("blocks.{layer}.hook_{point}"),
+            (Some(point), Some(layer)) => match point {
+                Point::AttnQ => format!("blocks.{layer}.attn.hook_rot_q"),
+                Point::AttnK => format!("blocks.{layer}.attn.hook_rot_k"),
+                Point::AttnV => format!("blocks.{layer}.attn.hook_v"),
+                Point::AttnPattern => format!("blocks.{layer}.attn.hook_pattern"),
+                Point::AttnZ => format!("blocks.{layer}.attn.hook_z"),
+                Point::HeadOut => format!("blocks.{layer}.attn.hook_result"),
+                Point::MlpAct => format!("blocks.{layer}.mlp.hook_post"),
+                _ => format!("blocks.{layer}.hook_{point}"),
+            },
             (Some(point), None) => point.to_string(),
             (None, _) => label.tensor.clone().unwrap_or_default(),
         };
+        let name = info.readout.as_ref().map_or(name.clone(), |readout| format!("{name}.{readout}"));
         label.token.map_or(name.clone(), |token| format!("{name}@{token}"))
     };
     let names = Vec::from_iter(info.rows.iter().map(name));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, FixedSizeListArray, Int32Array, Int64Array, RecordBatch, StringArray};
-use arrow_schema::{ArrowError, DataType, Field};
+use arrow_schema::{ArrowError, Field};
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::WriterProperties;
 
@@ -61,14 +61,20 @@ fn batch(rows: &[TableRow], info: &CaptureInfo) -> Result<RecordBatch, ArrowErro
         ("columns", Arc::new(StringArray::from_iter_values(rows.iter().map(|(_, about)| &about.1)))),
     ];
     let mut columns = Vec::from(about.map(|(name, array)| (name.to_owned(), array, true)));
+    let width = info.shape[2] as usize;
+    let lists = |name: String, values: ArrayRef| {
+        let item = Arc::new(Field::new_list_field(values.data_type().clone(), false));
+        FixedSizeListArray::try_new(item, width as i32, values, None)
+            .map(|lists| (name, Arc::new(lists) as ArrayRef, false))
+    };
     for (row, name) in hook_names(info).into_iter().enumerate() {
-        let values = column(rows.iter().map(|(frame, _)| frame), row, info.shape[2] as usize);
-        let item = Arc::new(Field::new_list_field(DataType::Float32, false));
-        columns.push((
-            name,
-            Arc::new(FixedSizeListArray::try_new(item, info.shape[2] as i32, Arc::new(values), None)?),
-            false,
-        ));
+        let of_row = |row: usize| column(rows.iter().map(|(frame, _)| frame), row, width);
+        // A frame's ids follow its rows.
+        let ids = info
+            .top
+            .map(|_| Int32Array::from_iter_values(of_row(info.rows.len() + row).values().iter().map(|&id| id as i32)));
+        let ids = ids.map(|ids| lists(format!("{name}.ids"), Arc::new(ids))).transpose()?;
+        columns.extend([lists(name, Arc::new(of_row(row)))?].into_iter().chain(ids));
     }
     RecordBatch::try_from_iter_with_nullable(columns)
 }

@@ -18,6 +18,11 @@ use crate::output::{CaptureInfo, Error, Joined};
 const DATA: &str = "data-00000-of-00001.arrow";
 
 pub fn write(source: &Joined, (name, info): (&String, &CaptureInfo), out: &Path) -> Result<(), Error> {
+    if info.top.is_some() {
+        return Err(Error::Unfit(format!(
+            "`{name}` has ids, for which SAELens's cache has no place; export it as Parquet"
+        )));
+    }
     let folder = new_folder(out)?;
     let (mut writer, mut context, mut waiting) = (None, 0, Vec::new());
     let mut flush = |frames: Vec<Frame>, context: usize| {

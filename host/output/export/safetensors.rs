@@ -29,6 +29,9 @@ pub fn write(source: &Joined, captures: &[(&String, &CaptureInfo)], out: &Path) 
             .iter()
             .map(|(name, info)| INDEX.map(|field| add(format!("{name}.{field}"), Stored::I64, &info.shape[..1]))),
     );
+    let ids = Vec::from_iter(
+        captures.iter().map(|(name, info)| info.top.map(|_| add(format!("{name}.ids"), Stored::I32, &info.shape))),
+    );
     let arrays = Vec::from_iter(captures.iter().map(|(name, info)| {
         let dtype = match info.dtype {
             Dtype::F32 => Stored::F32,
@@ -46,9 +49,9 @@ pub fn write(source: &Joined, captures: &[(&String, &CaptureInfo)], out: &Path) 
 
     let mut file = NewFile::create(out)?;
     file.with(|file| file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()))?;
-    for (((name, info), index), array) in captures.iter().zip(indexes).zip(arrays) {
+    for ((((name, info), index), array), ids) in captures.iter().zip(indexes).zip(arrays).zip(ids) {
         let mut writers = Vec::new();
-        for start in index.into_iter().chain([array]) {
+        for start in index.into_iter().chain([array]).chain(ids) {
             writers
                 .push_mut(file.reopen()?)
                 .seek(SeekFrom::Start(start.saturating_add(8 + header.len() as u64)))
@@ -59,8 +62,9 @@ pub fn write(source: &Joined, captures: &[(&String, &CaptureInfo)], out: &Path) 
                 let Origin { prompt, position, token_id, .. } = frame.origin;
                 let fields = [prompt as i64, position.map_or(-1, |it| it as i64), token_id.map_or(-1, i64::from)]
                     .map(i64::to_le_bytes);
-                let bytes = npy::stored_bytes(info.dtype, &frame.values);
-                let parts = fields.iter().map(|field| &field[..]).chain([&bytes[..]]);
+                let (values, ids) = info.split(&frame.values);
+                let (bytes, ids) = (npy::stored_bytes(info.dtype, values), npy::id_bytes(ids));
+                let parts = fields.iter().map(|field| &field[..]).chain([&bytes[..], &ids]);
                 writers
                     .iter_mut()
                     .zip(parts)

@@ -61,7 +61,7 @@ impl Input {
         let records = self.items.iter().cloned().map(Ok).chain(self.files.iter().flat_map(PromptFile::records));
         records.take(self.limit).zip(0..).flat_map(move |(record, number)| match record {
             Ok(record) => {
-                let variants = self.variants.expand(Record { number, ..record }).into_iter();
+                let variants = self.variants.expand(Record { number, ..record });
                 Vec::from_iter(variants.map(|variant| variant.map_err(|error| problem(error.to_string()))))
             }
             Err(message) => vec![Err(problem(message))],

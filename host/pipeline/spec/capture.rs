@@ -3,8 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::forms::{Indices, Shape, choices, last};
-use super::lenient::{List, Opt, or_default};
+use super::forms::{Indices, Never, Shape, choices, last};
+use super::lenient::{List, Named, Opt, or_default};
+use super::readout::ReadoutSpec;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -21,7 +22,15 @@ pub struct CaptureSpec {
     pub pool: Opt<Pool>,
     /// Leave out control tokens. Default: false.
     pub skip_special: Opt<bool>,
-    /// Instead of the other keys: one frame for each prompt, whose rows each have their own token.
+    /// Keep only these heads of a point that has some.
+    pub heads: Opt<Indices>,
+    /// Keep only these values of each row, such as neurons or experts.
+    pub units: Opt<Indices>,
+    /// For `attn_pattern`: a number of positions, or selectors by name. Default: the longest sequence's positions.
+    pub keys: Opt<Shape<usize, Never, Named<Selectors>>>,
+    /// Replaces each row by something smaller.
+    pub readout: Opt<ReadoutSpec>,
+    /// Instead of `layers` and `tokens`: one frame for each prompt, whose rows each have their own token.
     pub rows: Opt<List<RowSpec>>,
     /// Write the array. Default: true.
     pub save: Opt<bool>,
@@ -96,6 +105,24 @@ choices! {
         ResidPost,
         /// The last block's output after the final norm.
         FinalNorm,
+        /// Each head's query, after any norm and RoPE.
+        AttnQ,
+        /// Each K/V head's key, after any norm and RoPE.
+        AttnK,
+        /// Each K/V head's value.
+        AttnV,
+        /// Each head's attention probabilities, by the position of the key.
+        AttnPattern,
+        /// Each head's result: the input of the output projection.
+        AttnZ,
+        /// Each head's share of `attn_out`, without the bias.
+        HeadOut,
+        /// The MLP's neurons: the input of its down projection.
+        MlpAct,
+        /// The weight that each expert gets, which is 0 for those that are not chosen.
+        Router,
+        /// The router's score for each expert.
+        RouterLogits,
     }
 }
 

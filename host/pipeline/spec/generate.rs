@@ -16,6 +16,8 @@ pub struct GenerateSpec {
     pub max_tokens: Opt<usize>,
     /// Stages, applied in order. Default: greedy.
     pub sampler: Opt<List<StageSpec>>,
+    /// Draw so many answers for each row. Each is a prompt of its own.
+    pub samples: Opt<u64>,
     /// Default: drawn, and recorded in the manifest.
     pub seed: Opt<u64>,
     /// Strings before which the answer ends, and plugins that can halt it.

@@ -12,6 +12,7 @@ use super::model::ModelSpec;
 use super::output::OutputSpec;
 use super::plugins::PluginSpec;
 use super::prompts::PromptsSpec;
+use super::score::ScoreSpec;
 use super::session::SessionSpec;
 use super::steer::SteerSpec;
 
@@ -39,6 +40,8 @@ pub struct Spec {
     pub capture: Named<CaptureSpec>,
     /// How to generate. Without it, prompts are only read.
     pub generate: Opt<GenerateSpec>,
+    /// The log-probabilities to compute: of the prompt, or of choices that could follow it.
+    pub score: Opt<ScoreSpec>,
     /// Changes to the rows of chosen tokens, by name. They apply in this order.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "IndexMap::is_empty")]
     pub steer: Named<SteerSpec>,

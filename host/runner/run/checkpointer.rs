@@ -111,6 +111,7 @@ impl<'a> Checkpointer<'a> {
             usage: counts.usage,
             first_tokens: Duration::try_from_secs_f64(first_tokens).unwrap_or_default(),
             draft: counts.draft,
+            scores: counts.scores,
             frames: captures.values().map(|info| info.shape[0]).collect(),
         });
         let next = self.start.manifest.first_prompt() + counts.prompts;

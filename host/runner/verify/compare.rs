@@ -1,6 +1,6 @@
 //! Compares one prompt's answer and frames with the plain path's.
 
-use crate::engine::{Answer, Finish, Frame, FramePhase, Outcome, Plan};
+use crate::engine::{Answer, Finish, Frame, FramePhase, Outcome, Plan, Score};
 use crate::llama::{Stage, Token};
 use crate::output::Verified;
 use crate::prompt::Record;
@@ -41,6 +41,10 @@ impl Comparison<'_> {
                     length + parting
                 ));
             }
+        }
+
+        if let Some((ours, theirs)) = found.outcome.score.as_ref().zip(expected.outcome.score.as_ref()) {
+            self.compare_scores(number, ours, theirs);
         }
 
         let is_comparable = |frame: &&Frame| {
@@ -86,15 +90,37 @@ impl Comparison<'_> {
         let capture = &self.plan.captures[frame.capture];
         let rows = frame.values.chunks(capture.width()).zip(twin.values.chunks(capture.width()));
         for ((row, twin), site) in rows.zip(capture.sites.iter()) {
-            let square = |value: f32| f64::from(value).powi(2);
-            let distance: f64 = row.iter().zip(twin).map(|(a, b)| square(a - b)).sum();
-            let error = (distance / twin.iter().copied().map(square).sum::<f64>().max(1e-30)).sqrt() as f32;
-            self.verified.rows += 1;
-            if error > self.verified.worst {
-                self.verified.worst = error.min(f32::MAX);
+            // A read-out, a unit or a key may rightly be near 0, where a relative error means nothing.
+            let least =
+                if site.readout().is_some() || site.units().is_some() || site.keys().is_some() { 1.0 } else { 1e-15 };
+            if self.is_worst(row, twin, least) {
                 self.verified.worst_at = Some(format!("{}, {}", self.place(number, frame), site.label));
             }
         }
+    }
+
+    /// The log-probabilities of the prompt, and those of the choices, each count as a row.
+    fn compare_scores(&mut self, number: u64, ours: &Score, theirs: &Score) {
+        let of_prompt = |score: &Score| Vec::from_iter(score.prompt_logprobs.iter().flatten().flatten().copied());
+        let of_choices = |score: &Score| Vec::from_iter(score.choices.iter().map(|choice| choice.logprob as f32));
+        for (what, row, twin) in
+            [("tokens", of_prompt(ours), of_prompt(theirs)), ("choices", of_choices(ours), of_choices(theirs))]
+        {
+            if !row.is_empty() && self.is_worst(&row, &twin, 1.0) {
+                self.verified.worst_at = Some(format!("prompt {number}, the scores of its {what}"));
+            }
+        }
+    }
+
+    /// Counts a row, and returns whether its error is the worst so far. The error is relative to a norm of at least `least`.
+    fn is_worst(&mut self, row: &[f32], twin: &[f32], least: f64) -> bool {
+        let square = |value: f32| f64::from(value).powi(2);
+        let distance: f64 = row.iter().zip(twin).map(|(a, b)| square(a - b)).sum();
+        let error = (distance.sqrt() / twin.iter().copied().map(square).sum::<f64>().sqrt().max(least)) as f32;
+        let is_worst = error > self.verified.worst;
+        (self.verified.rows, self.verified.worst) =
+            (self.verified.rows + 1, self.verified.worst.max(error.min(f32::MAX)));
+        is_worst
     }
 
     fn place(&self, number: u64, frame: &Frame) -> String {

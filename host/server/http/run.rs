@@ -102,31 +102,42 @@ fn row(value: Value) -> Result<Columns, ApiError> {
 }
 
 fn describe(info: &CaptureInfo, frames: Value) -> Value {
-    json!({"shape": [frames, info.shape[1], info.shape[2]], "rows": info.rows, "dtype": info.dtype})
+    let mut described =
+        json!({"shape": [frames, info.shape[1], info.shape[2]], "rows": info.rows, "dtype": info.dtype});
+    let stored = json!(info);
+    for key in ["heads", "units", "keys", "readout", "top"].into_iter().filter(|key| !stored[key].is_null()) {
+        described[key] = stored[key].clone();
+    }
+    described
 }
 
 struct Whole {
     results: Vec<Outcome>,
-    /// For each capture, its bytes and its index.
-    arrays: Vec<(Vec<u8>, Vec<Origin>)>,
+    /// For each capture, the bytes of its values and of their ids, and its index.
+    arrays: Vec<(Vec<u8>, Vec<u8>, Vec<Origin>)>,
 }
 
 impl Whole {
     fn add(&mut self, revision: &Revision, outcome: Outcome, frames: Vec<Frame>) {
         self.results.push(outcome);
         for Frame { capture, origin, values } in frames {
-            revision.prepared.resolved.plan.dtype.encode(&values, &mut self.arrays[capture].0);
-            self.arrays[capture].1.push(origin);
+            let (info, (bytes, id_bytes, origins)) =
+                (&revision.prepared.resolved.captures[capture], &mut self.arrays[capture]);
+            let (values, ids) = info.split(&values);
+            info.dtype.encode(values, bytes);
+            id_bytes.extend(npy::id_bytes(ids));
+            origins.push(origin);
         }
     }
 
     fn describe(&self, revision: &Revision, mut head: Value, with_data: bool) -> Value {
         let mut captures = Map::new();
         for (index, name, info) in revision.saved() {
-            let (bytes, origins) = &self.arrays[index];
+            let (bytes, ids, origins) = &self.arrays[index];
             let mut capture = describe(info, origins.len().into());
             if with_data {
                 capture["data"] = BASE64_STANDARD.encode(bytes).into();
+                info.top.inspect(|_| capture["ids"] = BASE64_STANDARD.encode(ids).into());
             }
             if info.index.is_some() {
                 capture["index"] = json!(origins);
@@ -142,10 +153,14 @@ impl Whole {
         let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
         let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored).large_file(true);
         for (index, name, info) in revision.saved() {
-            let (bytes, origins) = &self.arrays[index];
-            archive.start_file(format!("{name}.npy"), options)?;
-            archive.write_all(&npy::header(info.dtype, [origins.len() as u64, info.shape[1], info.shape[2]]))?;
-            archive.write_all(bytes)?;
+            let (bytes, ids, origins) = &self.arrays[index];
+            let ids = info.top.map(|_| (format!("{name}.ids.npy"), npy::IDS, ids));
+            for (file, descr, bytes) in [(format!("{name}.npy"), npy::descr(info.dtype), bytes)].into_iter().chain(ids)
+            {
+                archive.start_file(file, options)?;
+                archive.write_all(&npy::header(descr, [origins.len() as u64, info.shape[1], info.shape[2]]))?;
+                archive.write_all(bytes)?;
+            }
         }
         archive.start_file("response.json", options)?;
         archive.write_all(rest.to_string().as_bytes())?;
@@ -162,7 +177,9 @@ fn stream(revision: &Revision, head: &Value, reply: &mut Reply, event: Event) ->
     let send = |reply: &mut Reply, frame: &Frame| {
         let Some((_, name, info)) = revision.saved().find(|(index, ..)| *index == frame.capture) else { return Ok(()) };
         let (mut event, mut bytes) = (json!(frame.origin), Vec::new());
-        info.dtype.encode(&frame.values, &mut bytes);
+        let (values, ids) = info.split(&frame.values);
+        info.dtype.encode(values, &mut bytes);
+        info.top.inspect(|_| event["ids"] = BASE64_STANDARD.encode(npy::id_bytes(ids)).into());
         (event["capture"], event["data"]) = (name.into(), BASE64_STANDARD.encode(bytes).into());
         reply.event(Some("frame"), event)
     };

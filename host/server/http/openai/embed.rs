@@ -18,6 +18,12 @@ pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Res
     let [(_, _, capture)] = Vec::from_iter(revision.saved())[..] else {
         return Err(ApiError::field("model", "must name a pipeline that saves exactly one capture"));
     };
+    if capture.top.is_some() {
+        return Err(ApiError::field(
+            "model",
+            "names a pipeline whose capture has `top`; its values mean nothing without their ids",
+        ));
+    }
     fields.expect("dimensions", &[json!(capture.shape[1] * capture.shape[2])])?;
     let is_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,

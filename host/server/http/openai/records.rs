@@ -14,8 +14,14 @@ use crate::server::settings::RequestLimits;
 /// Fits a plan to the protocol, which has one answer for each prompt, no ids, and no way to fail only one prompt.
 /// A client's system message is joined to the pipeline's own.
 pub fn adapt_plan(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> {
-    if !revision.prepared.pipeline.variants().0.is_empty() {
+    if !revision.prepared.pipeline.variants().by_name.is_empty() || revision.prepared.pipeline.variants().count() > 1 {
         return Err(ApiError::field("model", "names a pipeline that makes several prompts of each row"));
+    }
+    if plan.score.is_some() {
+        return Err(ApiError::field(
+            "model",
+            "names a pipeline with `score`, whose results only its `run` route returns",
+        ));
     }
     if plan.prompts.window.is_some() {
         return Err(ApiError::field("model", "names a pipeline that cuts its rows into windows"));
