@@ -123,3 +123,66 @@ fn a_probe_scores_every_run_of_a_sweep() {
     assert!((0..4).all(|at| (seen[at].as_f64().unwrap() - expected[at % 2]).abs() < 1e-3), "{seen}, {expected:?}");
     assert!((expected[0] - expected[1]).abs() > 3e-3);
 }
+
+/// For [`ask`]: `choose(selector, index)` picks an entry of a menu, and `cells(selector)` reads a grid.
+const MENUS: &str = "
+    const choose = (it, index) => Object.assign(all(it)[0], { selectedIndex: index }).dispatchEvent(new Event('change'));
+    const cells = (it, read = (cell) => cell.textContent) => all(`${it} tr`).slice(1).map((line) => [...line.cells].slice(1).map(read));";
+
+#[test]
+fn each_read_out_and_inner_point_is_drawn_with_the_runs_values() {
+    let work = Work::new();
+    tiny::Tiny::mixtral().write(&work.path("tiny.gguf"));
+    work.numpy(
+        "np.savez('sae.npz', **{name: np.random.default_rng(0).random(shape, 'f4') - 0.5 for name, shape in
+        dict(W_enc=(32, 9), W_dec=(9, 32), b_enc=9, b_dec=32, threshold=9).items()})",
+    );
+    let yaml = "
+model: {source: tiny.gguf}
+prompts: {items: [first, '<img>x']}
+capture:
+  lens: {layers: all, tokens: prompt, readout: {logits: {top: 3}}}
+  look: {point: attn_pattern, layers: all, tokens: prompt}
+  credit: {point: head_out, layers: all, readout: {attribution: {of: [a, '<']}}}
+  sparse: {layers: 1, tokens: prompt, readout: {sae: {source: sae.npz, top: 2}}}
+  routes: {point: router, layers: all, tokens: prompt}";
+    work.write("p.yaml", yaml);
+    work.ok("run p.yaml --out run");
+    let body = "
+        ['.lens [name=prompt]', '.pattern [name=prompt]', '.pattern [name=head]', '.pattern [name=layer]'].forEach((it) => choose(it, 1));
+        return { lens: cells('.lens'), tokens: texts('.lens th span'), credit: cells('.attribution'), routes: cells('.experts'),
+            look: cells('.pattern', (cell) => +cell.title.split(': ').at(-1)), feature: parseInt(texts('.features option')[0]),
+            contexts: texts('.features td:first-child'), marked: texts('mark'), images: all('img').length };";
+    work.write("seen.json", ask(&work, &work.ok("report run"), &format!("{MENUS}{body}")).to_string());
+    work.numpy(
+        "seen, load = json.load(open('seen.json')), lambda name: np.load(f'run/{name}.npy')
+texts = [json.loads(line) for line in open('run/results.jsonl')][1]['token_texts']
+visible = lambda text: text.replace(' ', '·').replace('\\n', '↵').replace('\\t', '→')
+assert seen['tokens'] == ['<s>', *'<img>x'] and seen['images'] == 0
+assert seen['lens'] == [[visible(texts[str(id)]) for id in row] for row in load('lens.ids')[6:, :, 0].T]
+assert np.allclose(seen['look'], load('look')[6:, 1, 7:], rtol=0.01)
+assert np.allclose(np.array(seen['credit'], float), -np.diff(load('credit').mean(0).reshape(3, 2, 2))[..., 0], atol=0.006)
+assert seen['routes'] == [[' '.join(map(str, np.argsort(-it)[:2])) for it in row] for row in load('routes')[:6].swapaxes(0, 1)]
+values, ids = load('sparse')[:, 0], load('sparse.ids')[:, 0]
+assert seen['feature'] == np.bincount(ids.ravel(), values.ravel()).argmax()
+own = (values * (ids == seen['feature'])).max(1)
+assert np.allclose(np.array(seen['contexts'], float), np.sort(own[own > 0])[::-1][:8], rtol=0.01)
+assert seen['marked'][0] == ['<s>', *'first', '<s>', *'<img>x'][own.argmax()]",
+    );
+}
+
+#[test]
+fn a_sweeps_metrics_are_drawn_against_the_swept_key() {
+    let work = Work::with_tiny_model();
+    work.numpy("np.save('v.npy', np.cos(np.arange(32.0)))");
+    let keys = "score: {prompt: true}\nsteer: {s: {vector: v.npy, layers: 1}}\nsweep: {steer.s.scale: [3, -1, 0]}";
+    work.write("p.yaml", format!("{FLAT}\n{keys}"));
+    work.ok("run p.yaml --out sweep");
+    let body = "return [all('.metrics circle').map((it) => +it.getAttribute('cx')), texts('.metrics circle title')]";
+    let (seen, points) = (ask(&work, &work.ok("report sweep"), body), read_json(work.path("sweep/sweep.json")));
+    assert_eq!(seen[0], json!([62, 182.75, 545]));
+    let (title, value) = seen[1][2].as_str().unwrap().rsplit_once(' ').unwrap();
+    let ratio =
+        value.replace(',', "").parse::<f64>().unwrap() / points["points"][0]["metrics"]["perplexity"].as_f64().unwrap();
+    assert!(title == "steer.s.scale = 3: perplexity" && (ratio - 1.0).abs() < 0.01, "{seen}");
+}

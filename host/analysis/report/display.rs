@@ -1,4 +1,6 @@
-//! Shortens texts and numbers, to keep the page small.
+//! Texts and numbers as the page shows them, shortened to keep it small.
+
+use crate::engine::Outcome;
 
 /// The most characters of a prompt or an answer that are shown.
 const MAX_TEXT: usize = 1500;
@@ -18,4 +20,16 @@ pub fn shortened(text: &str) -> String {
 /// Rounds to four significant digits.
 pub fn rounded(value: f32) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(0.0)
+}
+
+/// The text of each token of a sequence, by position.
+pub fn pieces(outcome: &Outcome) -> Vec<&str> {
+    let mut pieces = Vec::from_iter(
+        outcome.prompt_tokens.iter().chain(outcome.answer.iter().flat_map(|it| &it.tokens)).map(String::as_str),
+    );
+    for injected in outcome.answer.iter().flat_map(|answer| &answer.injected) {
+        let at = injected.position.min(pieces.len());
+        pieces.splice(at..at, injected.token_ids.iter().map(|_| "·"));
+    }
+    pieces
 }

@@ -8,11 +8,12 @@ use ndarray::{Array2, ArrayView1, ArrayView2};
 use rayon::prelude::*;
 use serde_json::{Value as Json, json};
 
-use super::display::{rounded, shortened};
+use super::display::{pieces, rounded, shortened};
+use super::drawings::drawing;
 use crate::analysis::labels::{self, ColumnLookup};
 use crate::analysis::probe::Splits;
 use crate::analysis::{Labelling, LayerScore, Probe, ProbeOptions, pca, random_key, unfit};
-use crate::engine::{Frame, Label, Outcome};
+use crate::engine::{Frame, Label};
 use crate::output::{Error, Reader};
 
 const MAX_FRAMES: usize = 2000;
@@ -32,6 +33,13 @@ struct SampledFrame {
 pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: Option<&Probe>) -> Result<Json, Error> {
     let reader = Reader::of_capture(folder, name)?;
     let info = reader.manifest().captures[name].clone();
+    let drawing = drawing(folder, name, &info)?;
+    if info.top.is_some() {
+        // Each frame has values of other tokens or features, so there is nothing to compare across frames.
+        return Ok(
+            json!({"name": name, "frames": info.shape[0], "width": info.shape[2], "dots": [], "drawing": drawing}),
+        );
+    }
     let (width, lookup) =
         (info.shape[2] as usize, labelling.map(|it| ColumnLookup::new(it, reader.manifest())).transpose()?);
     let targets = probe.map(|probe| probe.targets(reader.manifest(), Some(name))).transpose()?;
@@ -92,20 +100,8 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
             Some(Err(why)) => json!({"absent": why.to_string()}),
             None => Json::Null,
         },
-        "shaded": shaded, "scored_row": scorer.map(|(_, row)| row),
+        "drawing": drawing, "shaded": shaded, "scored_row": scorer.map(|(_, row)| row),
     }))
-}
-
-/// The text of each token of a sequence, by position.
-fn pieces(outcome: &Outcome) -> Vec<&str> {
-    let mut pieces = Vec::from_iter(
-        outcome.prompt_tokens.iter().chain(outcome.answer.iter().flat_map(|it| &it.tokens)).map(String::as_str),
-    );
-    for injected in outcome.answer.iter().flat_map(|answer| &answer.injected) {
-        let at = injected.position.min(pieces.len());
-        pieces.splice(at..at, injected.token_ids.iter().map(|_| "·"));
-    }
-    pieces
 }
 
 /// A prompt's tokens, from shortly before its first frame. Those that have a frame get their norms and probe score.

@@ -2,6 +2,9 @@
 
 mod answers;
 mod display;
+mod drawings;
+mod excerpts;
+mod features;
 mod frames;
 
 use std::io::Write;
@@ -14,7 +17,7 @@ use super::{Labelling, Probe, unfit};
 use crate::output::{Error, Manifest, NewFile, SweepSummary};
 
 const PAGE: &str = include_str!("page.html");
-const SCRIPT: &str = include_str!("page.js");
+const SCRIPT: &str = concat!(include_str!("elements.js"), include_str!("drawings.js"), include_str!("sections.js"));
 
 #[derive(Debug, Clone, Default, serde::Deserialize)]
 pub struct ReportOptions {
@@ -68,6 +71,7 @@ pub fn report(folder: &Path, options: &ReportOptions, out: &Path) -> Result<Vec<
         .for_each(|items| *items = format!("{} rows", manifest.inputs.rows).into());
     let data = json!({
         "name": name, "manifest": Manifest { pipeline, ..manifest }, "captures": sections,
+        "points": sweep.as_ref().map(|sweep| &sweep.points),
         "sweep": sweep.map(|sweep| sweep_table(&sweep, &scores)), "answers": answers::side_by_side(&runs, &scores)?,
     });
     // Escaping `<` keeps the data from closing its script element.
