@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-saelens test-large test-install gpu-kit model-table lint bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-peers test-large test-install gpu-kit model-table lint bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -65,8 +65,9 @@ test-vulkan-software:
 test-aarch64: setup
 	scripts/test-aarch64.sh reference::
 
-test-saelens: setup
-	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) --test it -- --ignored saelens
+# Checks tapline against SAELens and lm-evaluation-harness, which take minutes to install.
+test-peers: setup
+	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) --test it -- --ignored ::peers_
 
 # Downloads SmolLM3-3B, which with its import takes 10 GB.
 test-large: setup
@@ -80,7 +81,7 @@ gpu-kit: setup
 # Compares every family with Transformers, on random and trained weights, and rewrites the table in docs/models.md.
 model-table: setup
 	cargo build $(CARGO_FLAGS)
-	scripts/check-families.sh --tapline $(TARGET)/release/tapline --trained --table docs/models.md
+	scripts/check-families.sh --tapline $(TARGET)/release/tapline --trained --bound 5e-3 --table docs/models.md
 
 test-install: setup
 	CARGO_TARGET_DIR=$(TARGET) scripts/check-install.sh

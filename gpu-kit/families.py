@@ -18,8 +18,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import family_inner
 import numpy as np
 from family_cases import BEGIN, END, RANDOM, TEXTS, TRAINED, VOCABULARY, Case, Random
+from family_errors import MismatchError, errors
 
 BOUND = 1e-4
 GENERATED = 4
@@ -27,11 +29,10 @@ GENERATED = 4
 TIE = 20
 ENCODER_POINTS = ["embed", "resid_pre", "resid_post"]
 POINTS = ["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm", "logits"]
+# The points inside attention and the MLP, the read-outs and the scores.
+INNER = "inner"
+EVERYTHING = [*POINTS, INNER]
 MARKERS = "<!-- make model-table: begin -->", "<!-- make model-table: end -->"
-
-
-class MismatchError(Exception):
-    """tapline refused the case, or got something other than a row wrong."""
 
 
 def reference() -> Any:
@@ -103,12 +104,6 @@ def run(tapline: str, keys: dict[str, Any], folder: Path) -> list[dict[str, Any]
     return [json.loads(line) for line in (folder / "run/results.jsonl").read_text().split("\n")[:-1]]
 
 
-def errors(found: Any, expected: Any) -> Any:
-    if found.shape != expected.shape:
-        raise MismatchError(f"an array has the shape {found.shape} instead of {expected.shape}")
-    return np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-
-
 def check_controls(found: Any, expected: Any, bound: float) -> None:
     neighbours = {"token": (found[1:], expected[:-1]), "layer": (found[:, 1:], expected[:, :-1])}
     for name, pair in neighbours.items():
@@ -126,20 +121,25 @@ def check_answers(results: list[dict[str, Any]], logits: Any, bound: float) -> N
         raise MismatchError("nothing was generated")
 
 
+def sequences_of(results: list[dict[str, Any]]) -> list[list[int]]:
+    return [result["prompt_token_ids"] + result.get("token_ids", []) for result in results]
+
+
 def check(
-    case: Case, folder: Path, tapline: str, device: dict[str, Any], bound: float, wanted: list[str] = POINTS
+    case: Case, folder: Path, tapline: str, device: dict[str, Any], bound: float, wanted: list[str] = EVERYTHING
 ) -> dict[str, float]:
     """The worst error at each point. `device` has further keys of `model`."""
     source, prompts = source_and_prompts(case, folder)
     points = [point for point in points_of(case) if point in wanted]
     keys = pipeline(case, source, prompts, points)
-    results = run(tapline, keys | {"model": keys["model"] | device}, folder)
+    keys["model"] |= device
+    results = run(tapline, keys, folder)
     for result, ids in zip(results, prompts, strict=True):
         if result["prompt_token_ids"] != ids:
             raise MismatchError(f"a prompt has the tokens {result['prompt_token_ids']} instead of {ids}")
 
     # Transformers reads tapline's answers, so that one near-tie does not spoil all that follows.
-    sequences = [result["prompt_token_ids"] + result.get("token_ids", []) for result in results]
+    sequences = sequences_of(results)
 
     def compute(new: Path) -> None:
         np.savez(new / "rows.npz", **reference().rows(source, case.is_encoder, sequences))
@@ -151,6 +151,14 @@ def check(
         check_controls(found["resid_post"], expected["resid_post"], bound)
     if "logits" in points and worst["logits"] <= bound:
         check_answers(results, expected["logits"], bound)
+    if INNER in wanted:
+        keys["capture"] = family_inner.captures(expected, "prompt" if case.is_encoder else "all")
+        results = run(tapline, keys if case.is_encoder else keys | {"score": {"prompt": True}}, folder)
+        if sequences_of(results) != sequences:
+            raise MismatchError("other captures gave other answers")
+        worst |= family_inner.compare(folder / "run", expected, bound)
+        if not case.is_encoder:
+            worst["score"] = family_inner.score_error(results, expected["logits"])
     return worst
 
 
@@ -173,7 +181,7 @@ def main() -> int:
     add("--tapline", required=True, metavar="PROGRAM")
     add("--only", nargs="+", choices=everything, metavar="NAME", help=f"some of: {', '.join(everything)}")
     add("--trained", action="store_true", help="also check trained checkpoints, which are downloaded")
-    add("--points", nargs="+", choices=POINTS, default=POINTS, help="compare only these")
+    add("--points", nargs="+", choices=EVERYTHING, default=EVERYTHING, help="compare only these")
     add("--device", default="cpu", help="what tapline runs on (default: cpu)")
     add("--bound", type=float, default=BOUND, help=f"the largest error that passes (default: {BOUND})")
     add("--work", type=Path, help="a folder in which to keep the checkpoints, references and runs")

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 from family_cases import Random
+from family_inner import NAMED
 from transformers.utils.quantization_config import Mxfp4Config
 
 # The packed kit has copies of these beside it.
@@ -19,7 +20,8 @@ REFERENCE = KIT.parent / "tests/reference"
 TOKENIZER = KIT / "tokenizer" if (KIT / "tokenizer").exists() else REFERENCE / "tiny-llama3"
 sys.path.append(str(REFERENCE))
 
-from points import points  # noqa: E402
+from inner_points import inner_points  # noqa: E402
+from points import blocks_of, points  # noqa: E402
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -86,7 +88,8 @@ def token_ids(repository: str, texts: list[str]) -> list[list[int]]:
 
 
 def rows(source: str, is_encoder: bool, sequences: list[list[int]]) -> dict[str, Any]:
-    """Each point at every token of the sequences, in f32 with eager attention."""
+    """Each point at every token of the sequences, in f32 with eager attention. An inner point or a read-out has an
+    array for each layer, as in `attn_q-0`. Of a deep model, only four layers have those."""
     config = transformers.AutoConfig.from_pretrained(source)
     kind = transformers.AutoModel if is_encoder else getattr(transformers, config.architectures[0])
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
@@ -94,4 +97,14 @@ def rows(source: str, is_encoder: bool, sequences: list[list[int]]) -> dict[str,
         options["quantization_config"] = Mxfp4Config(dequantize=True)
     model = kind.from_pretrained(source, **options).float().eval()
     seen = [points(model, ids) for ids in sequences]
-    return {point: torch.cat([it[point] for it in seen]).numpy() for point in seen[0]}
+    found = {point: torch.cat([it[point] for it in seen]).numpy() for point in seen[0]}
+
+    depth, longest = len(blocks_of(model)), max(map(len, sequences))
+    layers = list(range(depth)) if depth <= 8 else [0, 1, depth // 2, depth - 1]
+    inner = [inner_points(model, ids, layers, NAMED) for ids in sequences]
+    for what, layer in inner[0]:
+        parts = [it[what, layer] for it in inner]
+        if what == "attn_pattern":
+            parts = [torch.nn.functional.pad(part, (0, longest - part.shape[2])) for part in parts]
+        found[f"{what}-{layer}"] = torch.cat(parts).numpy()
+    return found

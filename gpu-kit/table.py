@@ -86,7 +86,7 @@ def small_rows(results: dict[str, Any]) -> Iterator[list[str]]:
             _, variant, weights = step.split("/")
             yield [SMALLEST, f"all points, CPU variant {variant}, {weights}", worst_of(result, BOUNDS[weights]), "", ""]
         elif step.startswith("family/"):
-            yield [step.removeprefix("family/"), "all points and logits, f32", worst_of(result, FAMILY_BOUND), "", ""]
+            yield [step.removeprefix("family/"), "all points, read-outs and scores, f32", worst_of(result, FAMILY_BOUND), "", ""]
 
 
 def render(models: list[str], results: dict[str, Any], bound: float) -> str:

@@ -8,7 +8,7 @@ mkdir -p "$kit/tokenizer" "$kit/ggml/src"
 
 strip -o "$kit/tapline" "$1"
 echo "$("$1" --version) at $(git describe --always --dirty 2>/dev/null || echo an unknown commit)" >"$kit/VERSION"
-cp gpu-kit/*.py gpu-kit/README.md benches/peers/timing.py tests/reference/points.py LICENSE "$kit"
+cp gpu-kit/*.py gpu-kit/README.md benches/peers/timing.py tests/reference/*points.py LICENSE "$kit"
 cp tests/reference/tiny-llama3/tokenizer*.json "$kit/tokenizer"
 cp -R host/llama/shim/gpu "$kit/backend"
 

@@ -24,6 +24,7 @@ mod gpu_kit;
 mod host;
 mod hub;
 mod import;
+mod inner_points;
 mod kernels;
 mod library;
 #[cfg(feature = "media")]
@@ -35,6 +36,7 @@ mod odd_families;
 mod plugins;
 mod precision;
 mod prompt_files;
+mod readouts;
 mod reference;
 mod released_examples;
 mod report;
@@ -42,7 +44,9 @@ mod research_loop;
 mod resume;
 mod run_folder;
 mod runner;
+mod saes;
 mod sampling;
+mod scores;
 mod shards;
 #[cfg(target_os = "linux")]
 mod slurm;

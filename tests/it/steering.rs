@@ -236,8 +236,10 @@ fn llama_cpp_applies_our_control_vector_as_steer_does() {
 #[test]
 fn a_lora_equals_its_merged_weights() {
     let (work, mut merged, mut tensors) = (Work::with_tiny_model(), Tiny::new("llama"), Vec::new());
-    for (info, weights) in
-        merged.tensors.iter_mut().filter(|(info, _)| info.name.contains("attn_v.") || info.name.contains("ffn_down."))
+    for (info, weights) in merged
+        .tensors
+        .iter_mut()
+        .filter(|(info, _)| ["attn_v.", "attn_output.", "ffn_down."].iter().any(|it| info.name.contains(it)))
     {
         let (inputs, outputs) = (info.shape[0], info.shape[1]);
         let a = (wave(2 * inputs, 0.9) * 0.2).into_shape_with_order((2, inputs)).unwrap();
@@ -269,7 +271,7 @@ fn a_lora_equals_its_merged_weights() {
     gguf::write::<Box<dyn std::error::Error>>(&mut file, &metadata, &tied, |at| Ok(vec![0.1; 2 * tied[at].shape[1]]))
         .unwrap();
 
-    let more = ["generate.max_tokens=4", "capture.y={point: mlp_out, layers: all, tokens: all}"];
+    let more = ["generate.max_tokens=4", "capture.y={point: head_out, layers: all, tokens: all}"];
     let expected = work.run(TINY, &[more[0], more[1], "model.source=merged.gguf"]);
     std::fs::copy(work.path("lora.gguf"), work.path("twin.gguf")).unwrap();
     for lora in [

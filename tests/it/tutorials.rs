@@ -68,8 +68,8 @@ fn the_dump_opens_as_saelens_opens_it() {
 }
 
 #[test]
-#[ignore = "needs PyTorch; `make test-saelens` runs it"]
-fn saelens_trains_an_sae_on_the_dump() {
+#[ignore = "needs PyTorch; `make test-peers` runs it"]
+fn peers_saelens_trains_an_sae_on_the_dump() {
     let python = format!("{}/bin/python", std::env::var("PEERS").unwrap());
     let (work, _) = follow_with("saelens", Some(&python));
     let script = "import datasets, sae_lens

@@ -10,6 +10,15 @@ def first_of(module: Any, *names: str) -> Any:
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 
 
+def body_of(model: Any) -> Any:
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def blocks_of(model: Any) -> Any:
+    body = body_of(model)
+    return body.encoder.layer if hasattr(body, "encoder") else first_of(body, "layers", "h")
+
+
 def places(block: Any) -> dict[str, tuple[Any, bool]]:
     """For each point of a block, the module at which it is, and whether it is that module's input."""
     found = {"resid_pre": (block, True), "resid_post": (block, False)}
@@ -28,7 +37,6 @@ def places(block: Any) -> dict[str, tuple[Any, bool]]:
 
 def points(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
     """Each point that the model has, and the `logits` if it has a head, as (tokens, layers, width)."""
-    body = getattr(model.base_model, "language_model", model.base_model)
     seen: dict[str, list[torch.Tensor]] = {}
 
     def keep(point: str, is_input: bool, multiplier: float = 1) -> Callable[[Any, Any, Any], None]:
@@ -40,11 +48,11 @@ def points(model: Any, ids: list[int]) -> dict[str, torch.Tensor]:
         return hook
 
     hooks = []
-    for block in body.encoder.layer if hasattr(body, "encoder") else first_of(body, "layers", "h"):
+    for block in blocks_of(model):
         for point, (module, is_input) in places(block).items():
             multiplier = getattr(block, "residual_multiplier", 1) if point.endswith("_out") else 1
             hooks.append(module.register_forward_hook(keep(point, is_input, multiplier)))
-    if norm := first_of(body, "norm", "ln_f", "final_layer_norm"):
+    if norm := first_of(body_of(model), "norm", "ln_f", "final_layer_norm"):
         hooks.append(norm.register_forward_hook(keep("final_norm", False)))
     with torch.no_grad():
         output = model(torch.tensor([ids], device=model.device))

@@ -169,6 +169,13 @@ impl Work {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Runs a script of `tests/reference` here, in the Python that `make test-peers` provides. It is told where tapline is.
+    pub fn check_with_peers(&self, script: &str) {
+        let mut python = Command::new(Path::new(&std::env::var("PEERS").unwrap()).join("bin/python"));
+        python.arg(repo("tests/reference").join(script)).arg(&self.program[0]).current_dir(self.path(""));
+        assert!(python.status().unwrap().success());
+    }
+
     /// Runs `yaml` as `pipeline.yaml`, with each of `sets` as a `--set`.
     pub fn try_run(&self, yaml: &str, sets: &[&str]) -> Exit {
         self.write("pipeline.yaml", yaml);

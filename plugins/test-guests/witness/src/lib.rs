@@ -106,7 +106,9 @@ impl sink::Guest for Witness {
             "prompt": prompt.number(), "position": frame.position(), "token_id": frame.token_id(),
             "text": frame.text(), "phase": frame.phase(),
         });
-        record(json!({"capture": frame.capture(), "origin": origin, "values": frame.values()}))
+        let mut line = json!({"capture": frame.capture(), "origin": origin, "values": frame.values()});
+        frame.ids().into_iter().for_each(|ids| line["ids"] = ids.into());
+        record(line)
     }
 
     fn finish(prompt: &Prompt) -> Result<(), String> {
