@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use crate::table::Table;
 
 pub const SMOL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const GPT2: &str = "hf:openai-community/gpt2";
 
 /// The relative L2 error within which two rows are equal.
 pub const TOLERANCE: f32 = 5e-3;

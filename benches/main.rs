@@ -12,6 +12,7 @@ mod memory;
 mod peers;
 mod plugins;
 mod python;
+mod readouts;
 mod scale;
 mod table;
 
@@ -54,6 +55,8 @@ enum Name {
     Streams,
     OneStream,
     Neighbours,
+    Choices,
+    Lens,
     Python,
     Start,
     Scale,
@@ -81,6 +84,8 @@ fn main() {
             Name::Windows => capture::windows(&bench, &statements),
             Name::Streams => generation::streams(&bench),
             Name::OneStream => generation::one_stream(&bench),
+            Name::Choices => readouts::choices(&bench),
+            Name::Lens => readouts::lens(&bench),
             Name::Python => python::against_the_command(&bench),
             Name::Start => capture::start(&bench),
             Name::Scale => scale::scale(&bench),

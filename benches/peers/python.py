@@ -1,5 +1,6 @@
 """The Python peers. Reads one JSON request a line, does the work, and answers with how long that took."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import readouts
 import timing
 import torch
 from nnsight import NNsight
@@ -64,10 +66,12 @@ def peak() -> dict[str, Any]:
 def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     calls: dict[str, Callable[..., dict[str, Any]]] = {"capture": capture, "generate": generate, "peak": peak}
+    calls |= {"choices": readouts.choices, "lens": readouts.lens}
     for line in sys.stdin:
         name, arguments = json.loads(line)
-        with torch.inference_mode():
-            print(json.dumps(calls[name](**arguments)), flush=True)
+        with torch.inference_mode(), contextlib.redirect_stdout(sys.stderr):
+            answer = calls[name](**arguments)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

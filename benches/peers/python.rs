@@ -1,4 +1,4 @@
-//! Transformers and nnsight, in one Python process that keeps their models loaded.
+//! The peers that are written in Python, in one process that keeps their models loaded.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -51,6 +51,14 @@ impl Python {
     pub fn peak(&mut self) -> [f64; 2] {
         let answer = self.call("peak", json!({}));
         ["peak", "block"].map(|key| answer[key].as_f64().unwrap())
+    }
+
+    /// The seconds that a call takes, and the matrix that it saves as `out`.
+    pub fn matrix(&mut self, name: &str, mut request: Json) -> (f64, Vec<f32>) {
+        let out = self.dir.path().join("matrix.npy");
+        request["out"] = json!(out);
+        let seconds = self.call(name, request)["seconds"].as_f64().unwrap();
+        (seconds, ndarray_npy::read_npy::<_, Array2<f32>>(out).unwrap().into_iter().collect())
     }
 
     fn call(&mut self, name: &str, arguments: Json) -> Json {
