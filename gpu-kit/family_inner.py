@@ -37,7 +37,7 @@ def compare(run: Path, expected: Any, bound: float) -> dict[str, float]:
         controls = {"token": np.roll(right, 1, 0), "head": np.roll(right, 1, 1), "key or unit": np.roll(right, 1, 2)}
         for control, wrong in (controls | {"layer": earlier.get(what, right)}).items():
             is_other = wrong.shape == right.shape and not np.array_equal(wrong, right)
-            if is_other and np.median(errors(flat(found), flat(wrong))) <= bound:
+            if is_other and errors(flat(found), flat(wrong)).max() <= bound:
                 raise MismatchError(f"{name}: the rows of the neighbouring {control} would pass too")
         earlier[what] = right
     return worst

@@ -123,9 +123,12 @@ impl Pipeline {
             context,
             longest_sequence: &|| Result::clone(&longest),
         };
+        // Steering takes a choice's tokens for generated ones.
+        let has_choices = spec.score.as_ref().is_some_and(|score| score.choices.is_some());
+        let for_steering = capture::Resolver { generates: resolver.generates || has_choices, ..resolver };
         for (name, written) in spec.steer.iter().take_while(|_| !problems.is_full()) {
             let at = at.key("steer").key(name);
-            plan.steer.extend(steer::steering(name, written, &resolver, &self.functions, &at));
+            plan.steer.extend(steer::steering(name, written, &for_steering, &self.functions, &at));
         }
         let mut captures = IndexMap::new();
         for (name, written) in spec.capture.iter().take_while(|_| !problems.is_full()) {

@@ -72,8 +72,8 @@ close(load('heads').sum(2), np.load(f'{run}/out.npy'))";
 #[test]
 fn packing_sharing_eviction_flash_attention_and_drafts_change_no_row() {
     let work = Work::new();
-    for architecture in ["llama", "gemma3", "gpt-oss"] {
-        Tiny::new(architecture).laconic().write(&work.path("tiny.gguf"));
+    for model in [Tiny::new("llama").laconic(), Tiny::new("gemma3").laconic(), Tiny::new("gpt-oss")] {
+        model.write(&work.path("tiny.gguf"));
         let plain = work.run(EVERY, &["session={fast: false, kernels: stock, cache_type: f32}"]);
         for set in [
             "session={}",
@@ -83,7 +83,7 @@ fn packing_sharing_eviction_flash_attention_and_drafts_change_no_row() {
             "session={kernels: stock}",
             "generate.draft={kind: ngram}",
         ] {
-            eprintln!("{architecture}, {set}");
+            eprintln!("{:?}, {set}", model.metadata[0]);
             let run = work.run(EVERY, &[set]);
             assert_eq!(run.results("token_ids"), plain.results("token_ids"));
             NAMES.iter().for_each(|name| assert_equal(run.array(name).view(), plain.array(name).view()));

@@ -13,7 +13,7 @@ from points import blocks_of, body_of, first_of, points
 def frozen(norm: Any, whole: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
     """What a norm makes of a share of its input, at the scale of the whole input and without its bias."""
     signs = torch.tensor([1.0, -1.0]).repeat(whole.shape[-1] // 2).to(whole)
-    gain = (norm(1e4 * signs) - norm(0 * signs)) * signs
+    gain = (norm.forward(1e4 * signs) - norm.forward(0 * signs)) * signs
     if isinstance(norm, torch.nn.LayerNorm):
         whole, share = whole - whole.mean(-1, keepdim=True), share - share.mean(-1, keepdim=True)
     return gain * share / (whole.square().mean(-1, keepdim=True) + first_of(norm, "eps", "variance_epsilon")).sqrt()
