@@ -49,7 +49,12 @@ mod products {
             model.write(&work.path("tiny.gguf"));
             for (ubatch, threads) in [(512, 1), (1, 2), (2, 1), (5, 2), (13, 3), (29, 2)] {
                 let session = format!("session={{ubatch: {ubatch}, threads: {threads}, threads_batch: {threads}}}");
-                let found = work.run(PIPELINE, &[&prompts, &session]).array("x");
+                // The head has 259 rows, of which the last three fill no tile.
+                let run = work.run(
+                    PIPELINE,
+                    &[&prompts, &session, "capture.y={layers: 1, tokens: prompt, readout: {logits: {}}}"],
+                );
+                let found = [run.array("x"), run.array("y")];
                 assert!(*expected.get_or_insert(found.clone()) == found, "{storage:?}, {session}");
             }
         }

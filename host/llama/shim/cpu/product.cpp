@@ -158,6 +158,15 @@ template <typename Weight> struct Strip {
         }
     }
 
+    // For one of the last rows, which fill no tile. It stands in for all of a tile's rows, and one result is kept.
+    void multiply_alone(int64_t count) const {
+        for (int64_t token = 0; token < count; token++) {
+            float copies[ROWS];
+            Strip{weights, tokens + token * stride, copies, 0, stride, ROWS, span, false}.template tile<1>([](int64_t) {});
+            results[token * height] = adds ? results[token * height] + copies[0] : copies[0];
+        }
+    }
+
     // The addresses to fetch are integers, since behind the last strip they are outside the weights.
     void multiply(int64_t count) {
         const uintptr_t pitch = width * sizeof(Weight), next = reinterpret_cast<uintptr_t>(weights) + ROWS * pitch;
@@ -194,17 +203,18 @@ template <typename Weight> void compute(ggml_tensor * node, int, int threads, vo
     const int64_t block_tokens = TOKENS * parts(parts(count, parts(count, most_tokens)), TOKENS);
     const int64_t token_blocks = parts(count, block_tokens);
     // Several tasks for each thread, so that one which is held up is made up for by the others.
-    const int64_t block_rows = std::min(BLOCK_ROWS, ROWS * parts(height / ROWS, parts(6 * threads, token_blocks)));
-    const int64_t row_blocks = parts(height, block_rows);
+    const int64_t block_rows = std::min(BLOCK_ROWS, ROWS * parts(parts(height, ROWS), parts(6 * threads, token_blocks)));
+    const int64_t row_blocks = parts(height, block_rows), tiled = height - height % ROWS;
 
     for (int64_t task; (task = kernel::next_task(node)) < row_blocks * token_blocks;) {
         const int64_t top = task % row_blocks * block_rows, first = task / row_blocks * block_tokens;
         for (int64_t at = 0; at < width; at += span) {
-            for (int64_t row = top; row < std::min(top + block_rows, height); row += ROWS) {
+            for (int64_t row = top; row < std::min(top + block_rows, height); row += row < tiled ? ROWS : 1) {
                 float * results = static_cast<float *>(node->data) + first * height + row;
-                Strip<Weight>{weights + row * width + at, tokens + first * stride + at, results, width, stride, height,
-                              std::min(span, width - at), at > 0}
-                    .multiply(std::min(block_tokens, count - first));
+                Strip<Weight> strip{weights + row * width + at, tokens + first * stride + at, results, width, stride, height,
+                                    std::min(span, width - at), at > 0};
+                const int64_t taken = std::min(block_tokens, count - first);
+                row < tiled ? strip.multiply(taken) : strip.multiply_alone(taken);
             }
         }
     }
@@ -220,7 +230,7 @@ ggml_custom_op_t tl_product_kernel(const ggml_tensor * node) {
     const bool is_here = !ggml_is_empty(node) && kernel::is_on_host(node) && kernel::is_on_host(weights) &&
                          kernel::is_on_host(tokens);
     const bool are_weights_tiled = ggml_is_matrix(weights) && ggml_is_contiguous(weights) && weights->ne[0] > 0 &&
-                                   weights->ne[0] % LANES == 0 && weights->ne[1] % ROWS == 0;
+                                   weights->ne[0] % LANES == 0;
     const bool are_tokens_rows = tokens->type == GGML_TYPE_F32 && tokens->nb[0] == sizeof(float) &&
                                  (ggml_is_matrix(tokens) || ggml_is_contiguous(tokens));
     if (has_rival || has_hint || !is_here || !are_weights_tiled || !are_tokens_rows || !ggml_is_contiguous(node)) {
