@@ -18,7 +18,7 @@ macro_rules! bindings {
         $crate::bindings!($world, "../../wit");
     };
     ($world:tt, $path:tt) => {
-        wit_bindgen::generate!({ path: $path, world: $world, with: { "tapline:plugin/host@1.0.0": common::host } });
+        wit_bindgen::generate!({ path: $path, world: $world, with: { "tapline:plugin/host@1.1.0": common::host } });
     };
 }
 
