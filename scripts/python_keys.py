@@ -38,7 +38,7 @@ PYTHON_TYPES = {
     ("StageLogitBias", "logit_bias"): "Mapping[Any, float | str]",
     ("Output", "checkpoint"): "str | Literal[False]",
 }
-PATH_KEYS = {"source", "file", "dir", "projector", "lora"}
+PATH_KEYS = {"source", "sae", "file", "dir", "projector", "lora"}
 CALL = {
     "python": "Callable[[NDArray[float32], At], Any]",
     "description": "Instead of `vector`: a function from `(tokens, width)` rows and their place to new rows.",
@@ -96,13 +96,16 @@ class Writer:
             annotation = PYTHON_TYPES.get((name, key)) or self.union(value, name + key.title())
             if key in PATH_KEYS or (name, key) == ("Chat", "template"):
                 annotation = annotation.replace("str", "str | PathLike[str]")
-            is_required = key in schema.get("required", []) and (name, key) != ("Steer", "vector")
+            is_required = key in schema.get("required", [])
             fields[key] = (f"Required[{annotation}]" if is_required else annotation, value.get("description"))
-        if any(map(keyword.iskeyword, fields)):
-            entries = ", ".join(f'"{key}": {annotation}' for key, (annotation, _) in fields.items())
-            self.classes[name] = f'{name} = TypedDict("{name}", {{{entries}}}, total=False)'
-            return name
-        lines = [f"class {name}(TypedDict, total=False):", *docstring(schema.get("description"))]
+        # A class cannot have a key that is one of Python's keywords, but its base can.
+        keywords = {key: fields.pop(key)[0] for key in list(fields) if keyword.iskeyword(key)}
+        if keywords:
+            self.classes[f"_{name}"] = f'_{name} = TypedDict("_{name}", {keywords!r}, total=False)'
+        lines = [
+            f"class {name}({f'_{name}' if keywords else 'TypedDict'}, total=False):",
+            *docstring(schema.get("description")),
+        ]
         for key, (annotation, description) in fields.items():
             lines += [f"    {key}: {annotation}", *docstring(description)]
         self.classes[name] = "\n".join(lines)

@@ -64,6 +64,9 @@ fn describe(Estimate { loaded, resolved, forecast, first, sweep_runs, session }:
         lines.push(format!("steer    {name} {what}, for the tokens {tokens}"));
         names.push(format!("steer.{name}"));
     }
+    if let Some(why) = resolved.plan.patch.as_ref().and_then(|patching| patching.fallback) {
+        lines.push(format!("patch    each run goes through every layer, since {why}"));
+    }
     let column = names.iter().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
     for (prompt, selections) in first.sample.iter().take(SHOWN_PROMPTS) {
         lines.push(format!(

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::pace::Pace;
 use super::scheduler::{CacheEdit, Scheduler, SchedulerOutput};
 use super::sizing::{CACHE_STEP, FittedSize, Size, Sizer};
+use super::stages::{FIRST_BRANCH, Progress, Room, Stages};
 use super::steer::SteeredToken;
 use super::step_tap::StepTap;
 use super::task::SequenceId;
@@ -30,6 +31,8 @@ pub struct Engine {
     pub(super) needed_bytes: u64,
     pub(super) scheduler: Scheduler,
     pub(super) tasks: BTreeMap<SequenceId, TaskState>,
+    /// The tasks that wait for sequences which work for them.
+    stages: Stages,
     /// The last events of tasks that did not fit, for the next step to return.
     pub(super) failures: Vec<Event>,
     pub(super) stats: Stats,
@@ -55,6 +58,7 @@ impl Engine {
             spare: None,
             needed_bytes: 0,
             tasks: BTreeMap::new(),
+            stages: Stages::default(),
             failures: Vec::new(),
             stats: Stats::default(),
             abort: Arc::default(),
@@ -84,7 +88,7 @@ impl Engine {
 
     /// Whether no task is left.
     pub fn is_idle(&self) -> bool {
-        self.tasks.is_empty() && self.failures.is_empty()
+        self.tasks.is_empty() && self.failures.is_empty() && self.stages.jobs().next().is_none()
     }
 
     /// Adds tasks. Those of one call are sorted together to find their common prefixes.
@@ -93,6 +97,30 @@ impl Engine {
             return Err(Error::ContextFull { tokens: task.tokens.len(), context: self.context() });
         }
         self.check_sites(&tasks)?;
+        let ready = tasks.into_iter().filter_map(|task| self.stages.add(task)).collect();
+        self.start(ready)
+    }
+
+    /// Lets the tasks that take several rounds go on to their next. Returns their events.
+    fn advance_stages(&mut self) -> Result<Vec<Event>, Error> {
+        let room = Room { sequences: self.sizer.most_sequences(false), is_fast: self.sizer.options.is_fast() };
+        let mut progress = Progress::default();
+        for job in Vec::from_iter(self.stages.jobs().filter(|&job| !self.scheduler.is_paused(job))) {
+            let running = self.tasks.range(SequenceId::all_of(job, &(0..=u64::MAX))).count();
+            self.stages.advance(job, running, room, &mut progress);
+        }
+        // A prompt that is patched in several rounds is released before its next round starts under the same id.
+        for id in progress.release {
+            self.tasks.remove(&id);
+            self.scheduler.finish(id);
+        }
+        if !progress.start.is_empty() {
+            self.start(progress.start)?;
+        }
+        Ok(progress.events)
+    }
+
+    fn start(&mut self, tasks: Vec<Task>) -> Result<(), Error> {
         let tasks = self.fit(tasks.into_iter().flat_map(Task::into_branches).collect())?;
         let can_exit = self.session.as_ref().is_some_and(|(session, _)| session.can_exit_early());
         let is_fast = self.sizer.options.is_fast();
@@ -131,19 +159,17 @@ impl Engine {
     }
 
     fn drop_sequences(&mut self, job: u64, prompts: RangeInclusive<u64>) {
-        let [first, last] = [(*prompts.start(), 0), (*prompts.end(), usize::MAX)].map(|(prompt, branch)| SequenceId {
-            job,
-            prompt,
-            branch,
-        });
-        self.tasks.extract_if(first..=last, |_, _| true).for_each(|(id, _)| self.scheduler.finish(id));
+        self.stages.cancel(job, &prompts);
+        let dropped = self.tasks.extract_if(SequenceId::all_of(job, &prompts), |_, _| true);
+        dropped.for_each(|(id, _)| self.scheduler.finish(id));
     }
 
     /// Pauses these jobs and resumes all others. Their tasks get no rows, and give up their place
     /// in the cache when others need it. Returns whether any other task is left to work on.
     pub(crate) fn pause(&mut self, jobs: impl IntoIterator<Item = u64>) -> bool {
         self.scheduler.pause(jobs.into_iter().collect());
-        !self.failures.is_empty() || self.tasks.keys().any(|task| !self.scheduler.is_paused(task.job))
+        let mut busy = self.tasks.keys().map(|task| task.job).chain(self.stages.jobs());
+        !self.failures.is_empty() || busy.any(|job| !self.scheduler.is_paused(job))
     }
 
     /// While one job generates beside another, keeps each step to about this long. Steps then depend on timing.
@@ -159,6 +185,7 @@ impl Engine {
     pub(crate) fn clear(&mut self) {
         self.tasks.clear();
         self.failures.clear();
+        self.stages = Stages::default();
         (self.session, self.spare) = (None, None);
         self.scheduler = Scheduler::new(self.sizer.capacity(Size::default()));
     }
@@ -169,10 +196,12 @@ impl Engine {
     }
 
     fn try_step(&mut self) -> Result<Vec<Event>, Error> {
+        let mut events = self.advance_stages()?;
         if !self.failures.is_empty() {
-            return Ok(std::mem::take(&mut self.failures));
+            events.append(&mut self.failures);
+            return Ok(events);
         }
-        let Some(mut step) = self.scheduler.step(|depth| self.pace.rows(depth)) else { return Ok(Vec::new()) };
+        let Some(mut step) = self.scheduler.step(|depth| self.pace.rows(depth)) else { return Ok(events) };
         let unknown = || Error::Decode("the scheduler and the engine disagree".into());
 
         self.prepare(&mut step)?;
@@ -193,19 +222,27 @@ impl Engine {
             let task = &self.tasks.get(&id).ok_or_else(unknown)?.task;
             let is_generated = position >= task.prompt_length;
             let origin = SteeredToken { prompt: id.prompt, position, token: row.token, is_generated };
-            task.steering(position).for_each(|steered| tap.steer(steered, index, origin, row.keep, step.depth));
+            task.steering(position)
+                .for_each(|steered| tap.steer(graph, steered, (index, origin), row.keep, step.depth));
+            if let Some(site) = task.entry_site().filter(|_| index == 0) {
+                tap.enter_at(&site.address);
+                self.stats.fast_paths.late_entry = true;
+            }
         }
         let readings = self.decode(&step, tap)?;
 
         let (session, FittedSize { actual: size, .. }) = self.session.as_ref().ok_or_else(unknown)?;
         let (context, drafts) = (self.context(), self.sizer.draft.is_some());
         let computed = StepResult { session, readings: &readings, context, drafts };
-        let (mut events, mut may_need_room) = (Vec::new(), false);
+        let mut may_need_room = false;
         for (span, wanted) in step.spans.iter().zip(wanted) {
             let state = self.tasks.get_mut(&span.id).ok_or_else(unknown)?;
             let (task, steps_before) = (state.task.id, state.length.div_ceil(CACHE_STEP));
-            let (then, rejected) =
-                state.advance(span, &wanted, &computed, &mut |kind| events.push(Event { task, kind }));
+            let mut report = |kind| match span.id.branch {
+                FIRST_BRANCH.. => self.stages.receive(span.id, kind),
+                _ => events.push(Event { task, kind }),
+            };
+            let (then, rejected) = state.advance(span, &wanted, &computed, &mut report);
             self.scheduler.reject(span.id, rejected);
             match then {
                 NextAction::Wait => {}
@@ -280,7 +317,7 @@ impl Engine {
                 .iter()
                 .any(|edit| !matches!(edit, CacheEdit::Truncate { length: 0, .. } | CacheEdit::Reject { .. }));
         let (mut readings, derivations) = tap.finish().map_err(Error::Tap)?;
-        derivations.into_iter().try_for_each(|it| it.run(session, &mut readings, &mut self.stats.reconstructions))?;
+        derivations.into_iter().try_for_each(|it| it.run(session, &mut readings))?;
         Ok(readings)
     }
 }

@@ -1,9 +1,8 @@
 //! After a step, turns what the tap has read into the rows of points and read-outs, a block of tokens at a time.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::readout::{Block, Reconstruction};
+use super::readout::Block;
 use super::step_tap::SiteGroup;
 use crate::llama::{Error, Session, Token};
 
@@ -26,12 +25,7 @@ pub(super) struct Request {
 }
 
 impl Derivation {
-    pub fn run(
-        mut self,
-        session: &Session,
-        readings: &mut [Arc<[f32]>],
-        reconstructions: &mut BTreeMap<String, Reconstruction>,
-    ) -> Result<(), Error> {
+    pub fn run(mut self, session: &Session, readings: &mut [Arc<[f32]>]) -> Result<(), Error> {
         self.requests.sort_by_key(|request| request.read);
         let by_token = Vec::from_iter(self.requests.chunk_by(|a, b| a.read == b.read));
         let (width, frame) = (self.group[0].point_width(), self.group.len() * self.group[0].point_width());
@@ -57,7 +51,7 @@ impl Derivation {
             let residuals = Vec::from_iter(read.iter().map(|read| &read[offset..]));
             let block =
                 Block { rows: &mut rows, width: self.group[0].segment_width(), requests, residuals: &residuals };
-            let mut results = readout.apply(session, block, reconstructions)?;
+            let mut results = readout.apply(session, block)?;
             for (row, value) in faults {
                 let results = &mut results[row / self.group.len()];
                 results.iter_mut().for_each(|result| result[row % self.group.len() * self.group[0].width()] = value);

@@ -34,6 +34,14 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Says where a prompt's error arose.
+    pub(super) fn within(self, place: &str) -> Self {
+        match self {
+            Self::Prompt(message) => Self::Prompt(format!("{place}: {message}")),
+            broken => broken,
+        }
+    }
+
     /// Wraps the error of a broken hook.
     pub fn part(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Part(error.into())

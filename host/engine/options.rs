@@ -71,7 +71,7 @@ impl EngineOptions {
         }
     }
 
-    pub(super) fn is_fast(&self) -> bool {
+    pub(crate) fn is_fast(&self) -> bool {
         self.fast != Some(false)
     }
 

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Frame, Score};
+use super::{Frame, Score, Unpatched};
 use crate::llama::Token;
 use crate::prompt::{Columns, Prompt, Record};
 
@@ -46,6 +46,9 @@ pub struct Outcome {
     /// Its scores, unless the plan has none or the prompt failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub score: Option<Score>,
+    /// If the plan patches, the metric without any patch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patch: Option<Unpatched>,
     /// What was generated, unless the plan does not generate or the prompt failed.
     #[serde(flatten, deserialize_with = "answer_if_any")]
     pub answer: Option<Answer>,

@@ -89,3 +89,25 @@ impl Selector for Pick {
         }
     }
 }
+
+pub(super) fn boxed(picks: &[Pick]) -> Vec<Box<dyn Selector>> {
+    picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect()
+}
+
+/// Returns the union of what some selectors pick, in order, and each one's own selection.
+pub(super) fn union(
+    selectors: &mut [Box<dyn Selector>],
+    prompt: &Arc<Prompt>,
+) -> Result<(Selection, Vec<Selection>), Fault> {
+    let selections = selectors.iter_mut().map(|selector| selector.select(prompt)).collect::<Result<Vec<_>, _>>()?;
+    let mut positions: Vec<_> = selections.iter().flat_map(|selection| &selection.positions).copied().collect();
+    if let Some(beyond) = positions.iter().find(|&&position| position >= prompt.tokens.len()) {
+        return Err(Fault::part(format!(
+            "a selector picked position {beyond} of a prompt of {} tokens",
+            prompt.tokens.len()
+        )));
+    }
+    positions.sort_unstable();
+    positions.dedup();
+    Ok((Selection { positions, generated: selections.iter().any(|selection| selection.generated) }, selections))
+}

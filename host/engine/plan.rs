@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use super::{Generation, Pick, Scoring, Site, Steering};
+use super::{Generation, Patching, Pick, Scoring, Site, Steering};
 use crate::prompt::Recipe;
 
 /// What a job does with each input record.
@@ -21,6 +21,8 @@ pub struct Plan {
     pub generate: Option<Arc<Generation>>,
     /// Which tokens get their log-probabilities.
     pub score: Option<Arc<Scoring>>,
+    /// The grid of patches that is tried on each prompt. It fills one of the captures.
+    pub patch: Option<Arc<Patching>>,
     /// The precision at which sinks see values.
     pub dtype: Dtype,
     /// What a prompt's error does to the job.

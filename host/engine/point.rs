@@ -83,8 +83,11 @@ impl Point {
         let of_heads = |form| Ok((branches.head_results()?, View::with_heads(form, branches.head_count()?)));
         let operand = |which| {
             let node = branches.operand(which)?;
-            let form =
-                if which != Operand::Values && branches.is_interleaved() { Form::Interleaved } else { Form::Stored };
+            let form = match (which, graph.query_factor()) {
+                (Operand::Queries, Some(factor)) => Form::Scaled(factor),
+                (Operand::Queries | Operand::Keys, _) if branches.is_interleaved() => Form::Interleaved,
+                _ => Form::Stored,
+            };
             Ok((node, View::with_heads(form, graph.detail(node).shape[1])))
         };
         match self {

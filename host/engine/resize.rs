@@ -66,6 +66,7 @@ impl Engine {
             early_exit: sizer.options.is_fast() && session.can_exit_early() && is_shallow,
             packing: sizer.most_sequences(plan.generate.is_some()) > 1,
             prefix_tree: sizer.capacity(size).share,
+            late_entry: plan.patch.as_ref().is_some_and(|patching| patching.fallback.is_none()),
         };
         Ok(Some(SessionEstimate { fast_paths, session: sizer.resolved(&session, size), planned: sizer.bytes(size) }))
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::Point;
 use super::branches::Branches;
@@ -183,6 +184,25 @@ impl Site {
     /// The K of a read-out that keeps its K largest values.
     pub(crate) fn top(&self) -> Option<usize> {
         if let Kept::Top(count) = self.readout()?.kept { Some(count) } else { None }
+    }
+
+    /// The site of a capture that has the metrics of patching this one. `metric` is where they are measured.
+    pub(super) fn patched(&self, metric: &Self, by_head: bool) -> Self {
+        let heads = if by_head { self.view.heads.clone() } else { Vec::new() };
+        let view = Arc::new(View { form: Form::Patched, heads, ..View::default() });
+        Self { label: self.label.clone(), view, readout: None, ..metric.clone() }
+    }
+
+    /// Whether a value may rightly be near 0 though the model's own rows are not.
+    pub(crate) fn is_reduced(&self) -> bool {
+        self.readout.is_some() || self.units().is_some() || matches!(self.view.form, Form::Pattern(_) | Form::Patched)
+    }
+
+    /// Hashes which values of which tensor it has.
+    pub(super) fn hash_into(&self, hasher: &mut Sha256) {
+        hasher.update(self.depth.0.to_le_bytes());
+        hasher.update(self.label.to_string());
+        hasher.update(bytemuck::cast_slice(&self.view.columns(self.layout.width).unwrap_or_default()));
     }
 
     /// The same site with all of its read-out's values, if it keeps only the largest.

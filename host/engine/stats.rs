@@ -1,10 +1,8 @@
 //! Counts of what an engine has done.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{EngineOptions, Reconstruction};
+use super::EngineOptions;
 
 /// What an engine has done, since it was created or for one job.
 #[derive(Debug, Clone, Default)]
@@ -21,8 +19,6 @@ pub struct Stats {
     pub memory: MemoryUse,
     /// The number of sessions (llama.cpp contexts) that it has created.
     pub sessions_created: u64,
-    /// How well SAEs have reconstructed their rows, by the name of the capture.
-    pub reconstructions: BTreeMap<String, Reconstruction>,
 }
 
 impl Stats {
@@ -33,10 +29,6 @@ impl Stats {
         self.session = later.session.or(self.session.take());
         self.memory = self.memory.max(later.memory);
         self.sessions_created += later.sessions_created;
-        later
-            .reconstructions
-            .into_iter()
-            .for_each(|(name, more)| self.reconstructions.entry(name).or_default().add(&more));
     }
 }
 
@@ -49,6 +41,9 @@ pub struct FastPaths {
     pub packing: bool,
     /// A prefix that prompts have in common was computed once.
     pub prefix_tree: bool,
+    /// A patched run began at the patched layer, with the residual stream of the untouched run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub late_entry: bool,
 }
 
 impl FastPaths {
@@ -58,13 +53,19 @@ impl FastPaths {
             early_exit: self.early_exit || other.early_exit,
             packing: self.packing || other.packing,
             prefix_tree: self.prefix_tree || other.prefix_tree,
+            late_entry: self.late_entry || other.late_entry,
         }
     }
 }
 
 impl std::fmt::Display for FastPaths {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let all = [(self.early_exit, "early exit"), (self.packing, "packing"), (self.prefix_tree, "prefix tree")];
+        let all = [
+            (self.early_exit, "early exit"),
+            (self.packing, "packing"),
+            (self.prefix_tree, "prefix tree"),
+            (self.late_entry, "late entry"),
+        ];
         let used = Vec::from_iter(all.into_iter().filter_map(|(used, name)| used.then_some(name)));
         f.write_str(&if used.is_empty() { "no shortcut".to_owned() } else { used.join(", ") })
     }

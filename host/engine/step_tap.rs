@@ -9,9 +9,11 @@ use super::derive::{Derivation, Request};
 use super::matcher::{NodeMatcher, PassRows};
 use super::patterns::{PatternPass, PatternQueue, WantedPattern};
 use super::site::Depth;
-use super::steer::{Intervention, Steered, SteeredToken};
+use super::steer::{Intervention, Steered, SteeredToken, Target};
 use super::view::{Form, KeyTokens, View};
-use crate::llama::{Address, Flow, Graph, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor, Token};
+use crate::llama::{
+    Address, BeforeEntry, Flow, Graph, Keep, Later, Layout, Node, Op, Pass, Tap, TapError, Tensor, Token,
+};
 
 type Readings = Vec<Arc<[f32]>>;
 
@@ -48,6 +50,10 @@ pub(super) struct StepTap {
     readings: HashMap<(*const Site, usize), usize>,
     /// Each reading's values. They become a frame's values without another copy.
     values: Vec<Arc<[f32]>>,
+    entry: Option<usize>,
+    /// Whether the pass has got past its entry, and whether the node on offer is the entry.
+    has_entered: bool,
+    is_at_entry: bool,
     exit: Option<usize>,
     pass: PassRows,
     offered: Option<usize>,
@@ -82,7 +88,7 @@ struct Watched {
 struct Change {
     /// The token's number in the step.
     token: usize,
-    origin: SteeredToken,
+    target: Target,
     order: usize,
     interventions: Arc<[Intervention]>,
     index: usize,
@@ -164,12 +170,19 @@ impl StepTap {
 
     /// Applies interventions to the step's token number `token`, at those sites that the step computes for it.
     /// Tokens must come in order.
-    pub fn steer(&mut self, steered: &Steered, token: usize, origin: SteeredToken, keep: Keep, depth: Depth) {
+    pub fn steer(
+        &mut self,
+        graph: &Graph,
+        steered: &Steered,
+        (token, origin): (usize, SteeredToken),
+        keep: Keep,
+        depth: Depth,
+    ) {
         let Steered { interventions, order, .. } = steered;
         if !self.steered.contains_key(&interventions.as_ptr()) {
             let numbers = interventions
                 .iter()
-                .map(|Intervention { site, .. }| self.add(&site.address, Some(site.layout)))
+                .map(|Intervention { site, .. }| self.add(site.address_in(graph), Some(site.layout)))
                 .collect();
             self.steered.insert(interventions.as_ptr(), numbers);
         }
@@ -177,7 +190,8 @@ impl StepTap {
             interventions.iter().zip(&self.steered[&interventions.as_ptr()]).enumerate()
         {
             if site.depth <= depth && (keep > Keep::Cache || !site.layout.kept_only) {
-                let change = Change { token, origin, order: *order, interventions: interventions.clone(), index };
+                let target = steered.target(index, origin);
+                let change = Change { token, target, order: *order, interventions: interventions.clone(), index };
                 self.tensors[number].changes.push(change);
             }
         }
@@ -186,6 +200,11 @@ impl StepTap {
     /// Whether anything is read after the final norm, so that every kept row must go through the output head.
     pub fn reads_head(&self) -> bool {
         self.reads_head
+    }
+
+    /// Leaves out all of each pass up to this node, every row of which an intervention must replace.
+    pub fn enter_at(&mut self, address: &Address) {
+        self.entry = Some(self.add(address, None));
     }
 
     /// Ends each pass after this node.
@@ -248,6 +267,7 @@ impl Tap for StepTap {
         self.pass_tokens = pass.offset..pass.offset + pass.rows.len();
         self.sequences = self.patterns_use_cache.iter().flat_map(|_| pass.rows).map(|row| row.sequences[0]).collect();
         self.matcher.rewind();
+        (self.has_entered, self.is_at_entry) = (self.entry.is_none(), false);
         self.pass = PassRows::of(pass);
         self.awaits_input = pass.rows[0].media.is_some();
     }
@@ -257,7 +277,13 @@ impl Tap for StepTap {
         self.offered_input =
             input.and_then(|input| self.matcher.offer_input(input)).filter(|&number| !self.due(number).is_empty());
         self.offered = self.matcher.offer(node).filter(|&number| self.exit == Some(number) || self.has_work(number));
+        self.has_entered |= self.is_at_entry;
+        self.is_at_entry = self.offered == self.entry;
         self.offered.or(self.offered_input).is_some()
+    }
+
+    fn before_entry(&self) -> Option<BeforeEntry> {
+        (!self.has_entered).then_some(BeforeEntry(()))
     }
 
     fn read(&mut self, tensor: &Tensor<'_>) -> Result<Flow, TapError> {
@@ -291,17 +317,12 @@ impl StepTap {
         let (rows, first) = (self.pass.check(tensor, layout)?, places[0]);
         self.scratch.clear();
         rows.read(first..=places[count - 1], &mut self.scratch)?;
-        let range = |row: usize| (row - first) * layout.width..(row - first + 1) * layout.width;
-        let mut changes = Vec::from_iter(due.iter().zip(places.into_iter().map(range)));
+        let mut changes = Vec::from_iter(due.iter().zip(places.into_iter().map(|row| (row - first) * layout.width)));
         changes.sort_by_key(|(change, _)| change.key());
         for group in changes.chunk_by(|(a, _), (b, _)| a.key() == b.key()) {
-            let origins = Vec::from_iter(group.iter().map(|(change, _)| change.origin));
-            let mut values = Vec::from_iter(group.iter().map(|(_, row)| &self.scratch[row.clone()])).concat();
+            let targets = Vec::from_iter(group.iter().map(|&(change, start)| (&change.target, start)));
             let Change { interventions, index, .. } = group[0].0;
-            interventions[*index].apply(&origins, &mut values)?;
-            for ((_, row), values) in group.iter().zip(values.chunks(layout.width)) {
-                self.scratch[row.clone()].copy_from_slice(values);
-            }
+            interventions[*index].apply(&targets, &mut self.scratch)?;
         }
         watched.changed += count;
         Ok(rows.write(first, &self.scratch)?)

@@ -1,13 +1,15 @@
 //! What passes between a [`Job`](super::Job) and the [`Engine`](super::Engine). It is all plain
 //! data, so the two can be on different threads.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::generate::{Sampled, Split};
+use super::patch::PatchTask;
 use super::site::Depth;
-use super::steer::{Steered, mix};
+use super::steer::{Intervention, Steered, mix};
 use super::step_tap::{Arguments, SiteGroup};
-use super::{Finish, Generation, Latency, Logprob, Site};
+use super::{Finish, Generation, Latency, Logprob, Site, Unpatched};
 use crate::llama::{MediaRow, Token};
 use crate::prompt::Placed;
 
@@ -25,8 +27,15 @@ pub struct TaskId {
 pub(super) struct SequenceId {
     pub job: u64,
     pub prompt: u64,
-    /// 0 for the prompt's own, and else the choice's index plus 1.
+    /// 0 for the prompt's own, and else the choice's index plus 1, or a number that the stages give out.
     pub branch: usize,
+}
+
+impl SequenceId {
+    /// Every sequence of some of a job's prompts.
+    pub fn all_of(job: u64, prompts: &RangeInclusive<u64>) -> RangeInclusive<Self> {
+        Self { job, prompt: *prompts.start(), branch: 0 }..=Self { job, prompt: *prompts.end(), branch: usize::MAX }
+    }
 }
 
 /// A prompt with a choice after it.
@@ -78,6 +87,11 @@ pub struct Task {
     pub(super) choices: Vec<Choice>,
     /// The depth to which it is computed at least.
     pub(super) least_depth: Option<Depth>,
+    pub(super) patch: Option<PatchTask>,
+    /// If the layers below one are left out, the intervention that writes the residual stream there.
+    pub(super) entry: Option<Arc<[Intervention]>>,
+    /// Whether it stays in the cache when it is through, for others to start from.
+    pub(super) is_kept: bool,
 }
 
 impl Task {
@@ -98,25 +112,54 @@ impl Task {
         self.least_depth =
             depths.chain(self.generate.as_ref().map(|_| Depth::FULL)).max().filter(|_| self.scorer.is_some());
         let (is_needed, choices) = (!self.is_only_choices(), std::mem::take(&mut self.choices));
-        let branch = |(branch, choice): (usize, Choice)| Self {
-            id: self.id,
-            branch,
-            tokens: [&self.tokens[..choice.shared], &choice.rest].concat(),
-            prompt_length: choice.shared,
-            media: self.media.clone(),
-            groups: Arc::default(),
-            reads: Vec::new(),
-            generated_reads: Vec::new(),
-            steered: self.steered.clone(),
-            generate: None,
-            arguments: Vec::new(),
-            scorer: self.scorer.clone(),
-            scored: (choice.length() - choice.scored - 1..choice.length() - 1).collect(),
-            choices: Vec::new(),
-            least_depth: self.least_depth,
+        let branch = |(branch, choice): (usize, Choice)| {
+            let tokens = [&self.tokens[..choice.shared], &choice.rest].concat();
+            Self {
+                prompt_length: choice.shared,
+                steered: self.steered.clone(),
+                scorer: self.scorer.clone(),
+                scored: (choice.length() - choice.scored - 1..choice.length() - 1).collect(),
+                least_depth: self.least_depth,
+                ..self.helper(branch, (&tokens, &self.media), &Arc::default(), Vec::new())
+            }
         };
         let branches = Vec::from_iter((1..).zip(choices).map(branch));
         is_needed.then_some(self).into_iter().chain(branches)
+    }
+
+    /// A further sequence of the same prompt, of which only `reads` are wanted.
+    pub(super) fn helper(
+        &self,
+        branch: usize,
+        (tokens, media): (&[Token], &[Placed]),
+        groups: &Arc<[SiteGroup]>,
+        reads: Vec<(usize, usize)>,
+    ) -> Self {
+        Self {
+            id: self.id,
+            branch,
+            tokens: tokens.to_vec(),
+            prompt_length: tokens.len(),
+            media: media.to_vec(),
+            groups: groups.clone(),
+            reads,
+            generated_reads: Vec::new(),
+            steered: Vec::new(),
+            generate: None,
+            arguments: vec![Arguments::default(); groups.len()],
+            scorer: None,
+            scored: Vec::new(),
+            choices: Vec::new(),
+            least_depth: None,
+            patch: None,
+            entry: None,
+            is_kept: false,
+        }
+    }
+
+    /// The site at which it enters the model, unless that is the start.
+    pub(super) fn entry_site(&self) -> Option<&Site> {
+        self.entry.as_ref().map(|entry| &entry[0].site)
     }
 
     /// Every site that is read of it.
@@ -197,6 +240,8 @@ pub(super) enum EventKind {
     Read { group: usize, position: usize, values: Arc<[f32]> },
     /// The log-probability of the token at a position, of the prompt or of one of its choices.
     Scored { choice: Option<usize>, position: usize, logprob: f32, is_greedy: bool },
+    /// A patched prompt's metric without any patch.
+    Unpatched(Unpatched),
     /// A generated token, with each group's rows for it.
     Token { sampled: Sampled, reads: Vec<(usize, Arc<[f32]>)> },
     /// Tokens were fed to close a thought block.

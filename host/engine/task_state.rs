@@ -86,6 +86,7 @@ impl TaskState {
             hashes,
             blocks,
             wanted_from,
+            entry: task.entry_site().and_then(|site| site.label.layer).unwrap_or(0),
             depth,
             generates,
         };
@@ -202,7 +203,7 @@ impl TaskState {
     ) -> Result<NextAction, Error> {
         let Some(settings) = &self.task.generate else {
             (self.task.branch == 0).then(|| report(EventKind::Done));
-            return Ok(NextAction::Finish);
+            return Ok(if self.task.is_kept { NextAction::Wait } else { NextAction::Finish });
         };
         let is_first = self.generator.is_none();
         let generator = match &mut self.generator {

@@ -22,6 +22,8 @@ pub(super) enum Form {
     Stored,
     /// The tensor has the two halves of each head interleaved.
     Interleaved,
+    /// The tensor is the row times this factor.
+    Scaled(f32),
     /// The heads' results. Their tensor depends on the type of the cache.
     HeadResults,
     /// Each head's result goes alone through the output projection, and through what follows that.
@@ -30,6 +32,8 @@ pub(super) enum Form {
     Router { chosen: Address, experts: usize },
     /// Attention's probabilities, which the tap reduces to their heads and keys as it reads them.
     Pattern(Keys),
+    /// Nothing is read. A row has the metric of patching the site: one value, or one for each head.
+    Patched,
 }
 
 /// What a head's part of a pattern has a value for.
@@ -102,14 +106,43 @@ impl View {
         match &self.form {
             Form::HeadShares { width, .. } => self.heads.len() * width,
             Form::Router { experts, .. } => *experts,
+            Form::Patched => self.heads.len().max(1),
             Form::Pattern(_) => self.read_width(stored),
             _ => stored.checked_div(self.head_count).map_or(stored, |size| self.heads.len() * size),
         }
     }
 
+    /// For a form that only picks from the tensor's row, where each value of the point's row is in that. Returns None if
+    /// the two are the same.
+    pub fn columns(&self, stored: usize) -> Option<Vec<usize>> {
+        let size = stored / self.head_count.max(1);
+        let within_head = |at: usize| match self.form {
+            Form::Interleaved => at % (size / 2) * 2 + at / (size / 2),
+            _ => at,
+        };
+        let column = |at: usize| self.heads.get(at / size).map_or(at, |head| head * size + within_head(at % size));
+        (!self.is_read_as_it_is()).then(|| match &self.units {
+            Some(units) => units.iter().copied().map(column).collect(),
+            None => (0..self.width(stored)).map(column).collect(),
+        })
+    }
+
+    /// The tensor's values are the point's times this.
+    pub fn factor(&self) -> f32 {
+        if let Form::Scaled(factor) = self.form { factor } else { 1.0 }
+    }
+
     /// Makes the point's rows from what the tap has read of some tokens.
     pub fn write(&self, session: &Session, read: &[&[f32]], rows: &mut [&mut [f32]]) -> Result<(), Error> {
         let stored = read[0].len() / if matches!(self.form, Form::Router { .. }) { 2 } else { 1 };
+        if matches!(self.form, Form::Stored | Form::Interleaved | Form::Scaled(_) | Form::HeadResults)
+            && let Some(columns) = self.columns(stored)
+        {
+            for (read, row) in read.iter().zip(rows) {
+                row.iter_mut().zip(&columns).for_each(|(value, &column)| *value = read[column] / self.factor());
+            }
+            return Ok(());
+        }
         let (width, shares) = (self.width_of_heads(stored), self.head_shares(session, read)?);
         let mut whole = vec![0.0; if self.units.is_some() { width } else { 0 }];
         for (token, (read, row)) in read.iter().zip(rows).enumerate() {
@@ -124,19 +157,7 @@ impl View {
                         out.get_mut(expert.to_bits() as usize).into_iter().for_each(|value| *value = *weight);
                     }
                 }
-                Form::Pattern(_) => out.copy_from_slice(read),
-                _ if self.head_count == 0 => out.copy_from_slice(read),
-                form => {
-                    let size = stored / self.head_count;
-                    for (out, head) in
-                        out.chunks_mut(size).zip(self.heads.iter().map(|head| &read[head * size..][..size]))
-                    {
-                        match form {
-                            Form::Interleaved => (0..size).for_each(|at| out[at % 2 * (size / 2) + at / 2] = head[at]),
-                            _ => out.copy_from_slice(head),
-                        }
-                    }
-                }
+                _ => out.copy_from_slice(read),
             }
             self.units.iter().flatten().zip(row.iter_mut()).for_each(|(&unit, value)| *value = whole[unit]);
         }

@@ -8,6 +8,9 @@ use super::footprint::{Footprint, TrialMemory};
 use super::tap::ActiveTap;
 use super::{Arithmetic, Error, Flow, Keep, Memory, Model, Node, Op, Row, Tap, TapError, Tensor, backend, shim, sys};
 
+/// The GGUF key of the factor by which the importer has multiplied the queries, to make up for llama.cpp's scale of attention.
+pub(crate) const QUERY_FACTOR_KEY: &str = "tapline.query_factor";
+
 /// How to recognise a node in any pass.
 ///
 /// Names alone are not enough: some repeat, and ggml names the unnamed by an index that changes
@@ -82,6 +85,7 @@ pub struct Graph {
     /// The last product with each of the model's matrices.
     by_matrix: HashMap<String, usize>,
     architecture: String,
+    query_factor: Option<f32>,
     memory: Memory,
     /// Whether a pass goes through a cache. An encoder's does not, even if llama.cpp has made one.
     uses_cache: bool,
@@ -115,6 +119,11 @@ impl Graph {
 
     pub(crate) fn architecture(&self) -> &str {
         &self.architecture
+    }
+
+    /// The factor by which its queries differ from those of the checkpoint, if they do.
+    pub(crate) fn query_factor(&self) -> Option<f32> {
+        self.query_factor
     }
 
     pub(crate) fn uses_cache(&self) -> bool {
@@ -190,6 +199,7 @@ impl Graph {
             by_name,
             by_matrix,
             architecture: model.architecture(),
+            query_factor: model.metadata(QUERY_FACTOR_KEY).and_then(|text| text.parse().ok()),
             memory,
             uses_cache,
             footprint,
@@ -303,17 +313,22 @@ fn locate(node: Node<'_>) -> Address {
     Address { path: Vec::new(), name: node.name().to_owned(), occurrence: 0 }
 }
 
-fn operands(node: Node<'_>) -> impl Iterator<Item = (usize, Node<'_>)> {
+pub(super) fn operands(node: Node<'_>) -> impl Iterator<Item = (usize, Node<'_>)> {
     (0..node.0.src.len()).filter_map(move |operand| Some((operand, node.source(operand)?)))
+}
+
+/// The operand that is one of the model's weights or an adapter's.
+pub(super) fn weight_of(node: Node<'_>) -> Option<Node<'_>> {
+    let endings = [".weight", ".bias", ".scale", ".lora_a", ".lora_b"];
+    let is_weight = |it: &Node| it.op() == Op::NONE && endings.iter().any(|ending| it.name().ends_with(ending));
+    operands(node).map(|(_, operand)| operand).find(is_weight)
 }
 
 impl Detail {
     fn of(node: Node<'_>) -> Self {
-        let endings = [".weight", ".bias", ".scale", ".lora_a", ".lora_b"];
-        let is_weight = |it: &Node| it.op() == Op::NONE && endings.iter().any(|ending| it.name().ends_with(ending));
         Self {
             shape: node.shape(),
-            weight: operands(node).map(|(_, operand)| operand).find(is_weight).map(|it| it.name().to_owned()),
+            weight: weight_of(node).map(|it| it.name().to_owned()),
             // SAFETY: the call only reads the node.
             parameters: [0, 1].map(|index| unsafe { shim::tl_node_parameter(node.0, index) }),
             is_tanh: node.0.op == sys::GGML_OP_UNARY && node.0.op_params[0] == sys::GGML_UNARY_OP_TANH as i32,

@@ -6,6 +6,7 @@ use std::ptr;
 use std::rc::Rc;
 
 use super::context::Devices;
+use super::skip::{BeforeEntry, Skipped};
 use super::{Error, Graph, Node, Row, TapError, Tensor, backend, modules, shim, sys};
 
 /// Whether to go on computing after a tensor was read.
@@ -62,6 +63,12 @@ pub trait Tap {
     /// Returns whether [`read`](Self::read) should be called with this node's values, which are not computed yet.
     fn wants(&mut self, node: Node<'_>) -> bool;
 
+    /// Whether the node that it was last asked about comes no later than the one at which the pass is to begin.
+    #[doc(hidden)]
+    fn before_entry(&self) -> Option<BeforeEntry> {
+        None
+    }
+
     /// Called when the node that was last wanted has been computed. An error fails the decode.
     fn read(&mut self, tensor: &Tensor<'_>) -> Result<Flow, TapError>;
 
@@ -79,13 +86,22 @@ pub(super) struct ActiveTap<'tap> {
     pub(super) devices: Option<Rc<Devices>>,
     /// Whether the pass's first node is in the CPU's memory.
     began_on_host: Option<bool>,
+    skipped: Skipped,
     pub(super) exited: bool,
     pub(super) failure: Option<Error>,
 }
 
 impl<'tap> ActiveTap<'tap> {
     pub(super) fn new(tap: &'tap mut dyn Tap, may_exit: bool) -> Self {
-        Self { tap, may_exit, devices: None, began_on_host: None, exited: false, failure: None }
+        Self {
+            tap,
+            may_exit,
+            devices: None,
+            began_on_host: None,
+            skipped: Skipped::default(),
+            exited: false,
+            failure: None,
+        }
     }
 
     /// Whether it is safe to exit at `node`. An exit skips only the rest of its own graph split, and later splits would
@@ -174,9 +190,16 @@ impl TapCell {
 /// call comes from the thread that called `lend`. With `ask` false, the node has been computed.
 pub(super) unsafe extern "C" fn trampoline(tensor: *mut sys::ggml_tensor, ask: bool, tap_cell: *mut c_void) -> bool {
     // SAFETY: the caller's contract. A non-null cell holds the exclusive borrow taken by `lend`.
-    match unsafe { ((*tap_cell.cast::<TapCell>()).0.get().cast::<ActiveTap<'_>>().as_mut(), tensor.as_ref()) } {
-        (Some(active), Some(tensor)) => active.offer(Node(tensor), ask),
-        _ => !ask,
+    unsafe {
+        let active = (*tap_cell.cast::<TapCell>()).0.get().cast::<ActiveTap<'_>>().as_mut();
+        let Some(active) = active.filter(|_| !tensor.is_null()) else { return !ask };
+        let answer = active.offer(Node(&*tensor), ask);
+        if !ask {
+            active.skipped.restore();
+        } else if active.tap.before_entry().is_some() {
+            active.skipped.offer(tensor);
+        }
+        answer
     }
 }
 

@@ -234,7 +234,7 @@ impl Rows<'_> {
 
     /// Overwrites adjacent rows from `first` on, before anything else is computed from them.
     ///
-    /// Only a contiguous tensor that the graph computes can be written, and never weights or cache.
+    /// Only a tensor that the graph computes can be written, and never weights or cache.
     pub fn write(&self, first: usize, values: &[f32]) -> Result<(), Error> {
         let (tensor, width) = (self.node.0, self.width());
         if !values.len().is_multiple_of(width) || first.saturating_add(values.len() / width) > self.count() {
@@ -244,20 +244,19 @@ impl Rows<'_> {
             return Ok(());
         }
         self.transfers.map_or(Ok(()), Transfers::wait)?;
-        // SAFETY: `Tensor::rows` found the tensor to lie in its buffer. It is contiguous, so the bytes
-        // are those of rows that it has, and the backend is now idle.
-        unsafe {
-            if sys::ggml_backend_buffer_get_usage(self.node.buffer()) != sys::GGML_BACKEND_BUFFER_USAGE_COMPUTE
-                || !sys::ggml_is_contiguous(tensor)
-            {
-                return Err(self.node.error("is not a contiguous result of the graph, so it cannot be written".into()));
+        // SAFETY: `Tensor::rows` found that the tensor has a buffer.
+        if unsafe { sys::ggml_backend_buffer_get_usage(self.node.buffer()) } != sys::GGML_BACKEND_BUFFER_USAGE_COMPUTE {
+            return Err(self.node.error("is no result of the graph, so it cannot be written".into()));
+        }
+        let mut left = values;
+        for bytes in self.ranges(first..first + values.len() / width)? {
+            let (part, rest) = left.split_at(bytes.len() / FLOAT);
+            left = rest;
+            // SAFETY: the range lies between elements of the tensor, which lies in its buffer, and the backend is idle.
+            unsafe {
+                let tensor = std::ptr::from_ref(tensor).cast_mut();
+                sys::ggml_backend_tensor_set(tensor, part.as_ptr().cast(), bytes.start, bytes.len());
             }
-            sys::ggml_backend_tensor_set(
-                std::ptr::from_ref(tensor).cast_mut(),
-                values.as_ptr().cast(),
-                first * width * FLOAT,
-                size_of_val(values),
-            );
         }
         Ok(())
     }

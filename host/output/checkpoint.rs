@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::append::AppendFile;
 use super::folder::RESUME_DIR;
-use super::{CaptureInfo, Error, Manifest, RunFolder, npy};
+use super::{CaptureInfo, Error, Manifest, MeanSums, RunFolder, npy};
 use crate::engine::{Dtype, Frame, Origin, Outcome};
 
 /// The state of a run at a moment when all its work was synced to disk.
@@ -21,6 +21,9 @@ pub struct Checkpoint {
     pub journal: u64,
     /// If the checkpoint is inside a chunk, the number of the first prompt after that chunk.
     pub window_end: Option<u64>,
+    /// With `patch: {from: mean}`, how far the first pass has got.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mean: Option<MeanSums>,
 }
 
 impl RunFolder {

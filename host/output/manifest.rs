@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::file::{SWEEP_FILE, open_regular};
 use super::{Error, Shard, ShardInfo};
 use crate::engine::{
-    Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Reconstruction, ScoreSums, Stats, Totals, Usage,
+    Drafted, Dtype, EngineOptions, FastPaths, Label, MemoryUse, Patching, Reconstruction, ScoreSums, Stats, Totals,
+    Usage,
 };
 use crate::llama::{self, Model};
 
@@ -100,7 +101,7 @@ impl Manifest {
         (counts.prompts, counts.failed, counts.usage, counts.draft) =
             (totals.prompts, totals.failed, totals.usage, totals.draft);
         counts.scores = totals.scores;
-        counts.add_reconstructions(&stats.reconstructions);
+        counts.reconstructions.clone_from(&totals.reconstructions);
         counts.decoded_tokens += stats.tokens;
         counts.steps += stats.steps;
         timings.run += time.as_secs_f64();
@@ -299,6 +300,23 @@ pub struct CaptureInfo {
     /// The read-out's `top`. The id of each value is then in [`ids_file`](Self::ids_file).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub top: Option<usize>,
+    /// If its values are the metrics of a grid of patches, how they were made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patch: Option<PatchInfo>,
+}
+
+/// How a grid of patches was computed. The manifest's `pipeline` says what was patched.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PatchInfo {
+    /// Why patched runs went through every layer instead of entering at their own. None if they entered there.
+    pub fallback: Option<String>,
+}
+
+impl PatchInfo {
+    pub(crate) fn new(patching: &Patching) -> Self {
+        Self { fallback: patching.fallback.map(String::from) }
+    }
 }
 
 impl CaptureInfo {

@@ -8,6 +8,7 @@ mod file;
 mod folder;
 mod joined;
 mod manifest;
+mod mean_sums;
 pub mod npy;
 mod provenance;
 mod reader;
@@ -24,8 +25,9 @@ pub(crate) use file::NewFile;
 pub(crate) use folder::RunFolder;
 pub(crate) use joined::Joined;
 pub use manifest::{
-    CaptureInfo, Counts, FileInfo, Inputs, Manifest, ModelInfo, PluginInfo, Timings, Verified, Versions,
+    CaptureInfo, Counts, FileInfo, Inputs, Manifest, ModelInfo, PatchInfo, PluginInfo, Timings, Verified, Versions,
 };
+pub(crate) use mean_sums::MeanSums;
 pub(crate) use provenance::Provenance;
 pub use reader::Reader;
 pub use shard::{Shard, ShardInfo};

@@ -40,6 +40,7 @@ impl CaptureInfo {
             keys: site.keys().and_then(names),
             readout: site.readout().map(|readout| readout.name().to_owned()),
             top: site.top(),
+            patch: None,
             file: files.array.then(|| format!("{}.npy", capture.name)),
             index: files.index.then(|| format!("{}.index.jsonl", capture.name)),
             shape: [0, capture.sites.len() as u64, capture.width() as u64],

@@ -9,7 +9,7 @@ use super::load::Pipeline;
 use super::problem::{Problem, Problems};
 use super::records::{Input, PromptFile, STANDARD_INPUT};
 use super::sources::{self, Folder};
-use super::spec::{ReadoutSpec, SelectorSpec, Selectors, Shape, TokenSpec};
+use super::spec::{ReadoutSpec, ScaleSpec, SelectorSpec, Selectors, Shape, TokenSpec};
 use crate::engine::Plan;
 use crate::llama::{Model, Special};
 use crate::prompt::{Columns, DEFAULT_COLUMNS, Record, Template, column, missing_column};
@@ -192,8 +192,29 @@ impl Pipeline {
                 }
             }
         }
+        let mut changes = Vec::new();
         for (name, steering) in &*self.spec.steer {
-            selectors.extend(steering.tokens.iter().map(|tokens| (vec!["steer", name, "tokens"], tokens)));
+            changes.push((vec!["steer", name], &steering.tokens, steering.from.as_ref()));
+            if let Some(ScaleSpec::Template(source)) = &*steering.scale {
+                add(&["steer", name, "scale"], source);
+            }
+        }
+        if let Some(patch) = &*self.spec.patch {
+            changes.push((vec!["patch"], &patch.tokens, patch.source()));
+            let (key, tokens) = patch.metric.as_ref().map(|metric| metric.tokens()).unwrap_or_default();
+            for (index, token) in tokens.iter().enumerate() {
+                if let TokenSpec::Text(source) = token {
+                    add(&["patch", "metric", key, &index.to_string()], source);
+                }
+            }
+        }
+        for (keys, tokens, source) in changes {
+            selectors.extend(tokens.iter().map(|tokens| ([&keys[..], &["tokens"]].concat(), tokens)));
+            if let Some(source) = source {
+                add(&[&keys[..], &["from", "template"]].concat(), &source.template);
+                selectors
+                    .extend(source.tokens.iter().map(|tokens| ([&keys[..], &["from", "tokens"]].concat(), tokens)));
+            }
         }
         for (keys, tokens) in selectors {
             for (index, selector) in tokens.items().iter().enumerate() {

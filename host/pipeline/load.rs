@@ -14,7 +14,7 @@ use super::sources::{Folder, Sources};
 use super::spec::Spec;
 use super::sweep::Sweep;
 use super::yaml::Node;
-use super::{draft, generate, model, plugins, prompts, score, steer};
+use super::{draft, generate, model, patch, plugins, prompts, score, steer};
 use crate::engine::OnError;
 use crate::plugin::{Declaration, Role};
 use crate::prompt::{Recipe, Variants};
@@ -133,7 +133,8 @@ impl Pipeline {
         if spec.capture.is_empty()
             && spec.generate.is_none()
             && spec.score.is_none()
-            && !["generate", "score"].iter().any(|key| at.key(key).has_problem())
+            && spec.patch.is_none()
+            && !["generate", "score", "patch"].iter().any(|key| at.key(key).has_problem())
         {
             let help = "add `capture: {resid: {layers: [-1]}}`, or `generate: {max_tokens: 64}`";
             at.report(at.key("capture").problem("the pipeline does nothing").help(help));
@@ -142,6 +143,7 @@ impl Pipeline {
         at.key("steer").check_names(spec.steer.keys());
         spec.steer.iter().for_each(|(name, written)| steer::check(written, &at.key("steer").key(name)));
         spec.score.iter().for_each(|written| score::check(written, &at.key("score")));
+        spec.patch.iter().for_each(|written| patch::check(written, &spec, &at));
         let unseeded = spec.generate.as_mut().filter(|generate| generate.seed.is_none());
         let draws_seed = unseeded.is_some();
         if let Some(generate) = unseeded {

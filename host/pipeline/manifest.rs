@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use super::model::ModelChoice;
 use super::records::STANDARD_INPUT;
-use super::spec::{List, Point, ReadoutSpec, SelectorSpec, Shape, Spec, StageSpec};
+use super::spec::{List, Point, ReadoutSpec, ScaleSpec, SelectorSpec, Shape, Spec, StageSpec};
 use crate::models::{self, Source};
 
 /// Keys that hold users' own data, in which a null means something.
@@ -30,12 +30,21 @@ pub fn record(spec: &Spec, model: &ModelChoice, base: &Path) -> Json {
     *spec.model.lora =
         (!adapters.is_empty()).then(|| Shape::List(List(adapters.into_iter().map(Shape::Map).collect())));
     for steering in spec.steer.values_mut() {
-        fix(&mut steering.vector);
-        if steering.vector.is_some() {
-            steering.scale.get_or_insert(1.0);
-            steering.mode.get_or_insert_default();
+        match &mut *steering.vector {
+            Some(Shape::Scalar(file)) => *file = absolute(file),
+            Some(Shape::Map(feature)) if !feature.sae.starts_with("hf:") => fix_text(&mut feature.sae),
+            _ => {}
         }
-        steering.tokens.get_or_insert(Shape::Scalar(SelectorSpec::All));
+        if steering.vector.is_some() || steering.from.is_some() {
+            steering.scale.get_or_insert(ScaleSpec::Number(1.0));
+            *steering.mode = Some(steering.mode());
+        }
+        *steering.tokens = Some(steering.tokens());
+    }
+    if let Some(patch) = &mut *spec.patch {
+        *patch.point = Some(patch.point());
+        patch.each.get_or_insert_default();
+        patch.tokens.get_or_insert(Shape::Scalar(SelectorSpec::Prompt));
     }
     let draft = spec.generate.as_mut().and_then(|generate| generate.draft.as_mut()?.source.as_mut());
     draft.into_iter().zip(&model.helper).for_each(|(written, helper)| fix_source(written, &helper.source));

@@ -21,7 +21,7 @@ impl Pipeline {
         };
 
         for (name, steering) in &*self.spec.steer {
-            let Some(path) = steering.vector.as_ref().map(|file| self.folder().path.join(file)) else { continue };
+            let Some(path) = steering.file().map(|file| self.folder().path.join(file)) else { continue };
             let point = Some(steering.point.map_or(Point::ResidPost, Into::into));
             let steered = Label { point, layer: None, tensor: None, token: None };
             // A direction is usually found at some tokens and added at others.
@@ -54,6 +54,14 @@ impl Pipeline {
             if let Some(chosen) = captures.iter().find(|(name, _)| plugin.config["capture"] == **name) {
                 captures = vec![*chosen];
             }
+            // A stop condition is given every capture, and only one with a file compares them with anything.
+            let compares_rows = !plugin.files.is_empty()
+                || self.spec.plugins.get(&plugin.name).is_some_and(|it| it.source == "builtin:stats");
+            let ranked = captures.iter().filter(|(_, info)| info.top.is_some() && compares_rows);
+            let about = |(name, _): &(&String, _)| {
+                format!("is given `{name}`, whose values are by rank and of other ids in each frame")
+            };
+            warn(&["plugins", &plugin.name], plugin.name.as_ref(), ranked.map(about).collect());
             for (name, path) in &plugin.files {
                 let rows = captures.iter().flat_map(|(capture, info)| {
                     info.rows.iter().map(|row| Provenance::of(model, &resolved.record["capture"][*capture], row))

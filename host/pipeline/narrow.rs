@@ -3,7 +3,7 @@
 use super::capture::{Resolver, indices};
 use super::cursor::Cursor;
 use super::problem::Problem;
-use super::spec::{CaptureSpec, SelectorSpec, Shape};
+use super::spec::{CaptureSpec, Indices, SelectorSpec, Shape};
 use crate::engine::{Keys, Site};
 
 /// The most values in a frame of patterns, which is 1 GiB of them.
@@ -13,24 +13,11 @@ impl Resolver<'_> {
     pub fn narrow(&self, sites: Vec<Site>, spec: &CaptureSpec, at: &Cursor) -> Result<Vec<Site>, Problem> {
         let patterns = Vec::from_iter(sites.iter().filter(|site| site.keys().is_some()));
         at.forbid(&[("keys", spec.keys.is_some() && patterns.is_empty())], "without the point `attn_pattern`");
-        at.forbid(&[("units", spec.units.is_some() && spec.heads.is_some())], "with `heads`; choose one");
         at.forbid(&[("units", spec.units.is_some() && !patterns.is_empty())], "with `attn_pattern`; use `keys`");
         let keys = (!patterns.is_empty()).then(|| self.keys(spec, &at.key("keys"))).transpose()?;
-        let narrowed = |mut site: Site| {
-            let label = site.label.clone();
-            if let Some(written) = &*spec.heads {
-                let (at, all) = (at.key("heads"), site.heads().map(<[usize]>::len));
-                let all = all.ok_or_else(|| {
-                    at.problem(format!("{label} has no heads"))
-                        .help("attn_q, attn_k, attn_v, attn_pattern, attn_z and head_out have")
-                })?;
-                let heads = indices(written, "head", all, &format!("{label} has {all} heads"), &at);
-                site = site.with_heads(heads).ok_or_else(|| at.problem("no head is left"))?;
-            } else if let Some(written) = spec.units.as_ref().filter(|_| keys.is_none()) {
-                let (at, all) = (at.key("units"), site.width());
-                let units = indices(written, "unit", all, &format!("{label} has {all} units"), &at);
-                site = site.with_units(units).ok_or_else(|| at.problem("no unit is left"))?;
-            }
+        let narrowed = |site: Site| {
+            let units = if keys.is_none() { &*spec.units } else { &None };
+            let site = narrowed(site, (&spec.heads, units), at)?;
             match keys.clone().filter(|_| site.keys().is_some()) {
                 Some(keys) => {
                     site.keyed_by(keys).ok_or_else(|| at.key("keys").problem("there must be at least one key"))
@@ -66,5 +53,29 @@ impl Resolver<'_> {
                 )
             }),
         }
+    }
+}
+
+/// The heads and the units that are written.
+pub type Parts<'a> = (&'a Option<Indices>, &'a Option<Indices>);
+
+/// Keeps some of a site's heads or units.
+pub fn narrowed(site: Site, (heads, units): Parts, at: &Cursor) -> Result<Site, Problem> {
+    at.forbid(&[("units", units.is_some() && heads.is_some())], "with `heads`; choose one");
+    let label = site.label.clone();
+    if let Some(written) = heads {
+        let (at, all) = (at.key("heads"), site.heads().map(<[usize]>::len));
+        let all = all.ok_or_else(|| {
+            at.problem(format!("{label} has no heads"))
+                .help("attn_q, attn_k, attn_v, attn_pattern, attn_z and head_out have")
+        })?;
+        let heads = indices(written, "head", all, &format!("{label} has {all} heads"), &at);
+        site.with_heads(heads).ok_or_else(|| at.problem("no head is left"))
+    } else if let Some(written) = units {
+        let (at, all) = (at.key("units"), site.width());
+        let units = indices(written, "unit", all, &format!("{label} has {all} units"), &at);
+        site.with_units(units).ok_or_else(|| at.problem("no unit is left"))
+    } else {
+        Ok(site)
     }
 }

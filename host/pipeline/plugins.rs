@@ -8,6 +8,7 @@ use super::cursor::Cursor;
 use super::problem::{Problem, Problems};
 use super::spec::{PluginSpec, SelectorSpec, Shape, SinkSpec, Spec};
 use super::yaml::Node;
+use crate::engine::Patching;
 use crate::plugin::{BUILTINS, Declaration, Role, Source};
 
 /// A pipeline's plugins, and what each is used as.
@@ -123,7 +124,9 @@ fn uses(spec: &Spec, root: &Cursor) -> Vec<Use> {
             }
         }
     }
-    let all_captures = || Vec::from_iter(0..spec.capture.len());
+    let names = spec.capture.keys().cloned().chain(spec.patch.iter().map(|_| Patching::NAME.to_owned()));
+    let names = IndexMap::from_iter(names.map(|name| (name, ())));
+    let all_captures = || Vec::from_iter(0..names.len());
     for (index, stop) in spec.generate.iter().flat_map(|generate| generate.stops()).enumerate() {
         if let Shape::Map(stop) = stop {
             add(&stop.plugin, Role::Stop, (all_captures(), None), root.key("generate").key("stop").key(index));
@@ -132,7 +135,7 @@ fn uses(spec: &Spec, root: &Cursor) -> Vec<Use> {
     for (index, SinkSpec { plugin, captures }) in spec.output.sinks.iter().enumerate() {
         let at = root.key("output").key("sinks").key(index);
         let capture = |(index, name): (usize, &String)| {
-            find(&spec.capture, &root.key("capture"), name, "capture", &at.key("captures").key(index))
+            find(&names, &root.key("capture"), name, "capture", &at.key("captures").key(index))
         };
         let mut captures =
             captures.as_ref().map_or_else(all_captures, |names| names.iter().enumerate().filter_map(capture).collect());

@@ -6,7 +6,7 @@ use super::capture::{Resolver, indices};
 use super::cursor::Cursor;
 use super::problem::Problem;
 use super::sae::Trained;
-use super::spec::{ReadoutSpec, SaeSpec, TokenSpec, Tokens};
+use super::spec::{ReadoutSpec, SaeSpec, TokenSpec};
 use super::vectors::Vectors;
 use crate::engine::{Kept, NamedToken, Point, Readout, Site, one_token};
 use crate::prompt::{Columns, Template};
@@ -27,9 +27,9 @@ impl Resolver<'_> {
             ReadoutSpec::Logits(logits) => {
                 let at = at.key("logits");
                 at.forbid(&[("top", logits.top.is_some() && logits.of.is_some())], "with `of`; choose one");
-                let named = logits.of.as_ref().map(|of| self.tokens(of, &at.key("of"))).transpose()?;
+                let named = logits.of.as_ref().map(|of| self.tokens(of.as_slice(), &at.key("of"))).transpose()?;
                 let kept = named.map(Kept::Tokens).or(logits.top.map(Kept::Top)).unwrap_or(Kept::All);
-                check_residual(&sites, &at)?;
+                self.check_residual(&sites, &at)?;
                 if sites.iter().any(|site| is_normed(site) != is_normed(&sites[0])) {
                     return Err(
                         at.problem("`final_norm` has had its norm and the other rows have not; use two captures")
@@ -40,8 +40,8 @@ impl Resolver<'_> {
             }
             ReadoutSpec::Attribution(attribution) => {
                 let at = at.key("attribution");
-                let tokens = self.tokens(&attribution.of, &at.key("of"))?;
-                check_residual(&sites, &at)?;
+                let tokens = self.tokens(attribution.of.as_slice(), &at.key("of"))?;
+                self.check_residual(&sites, &at)?;
                 if sites.iter().any(is_normed) {
                     return Err(at.problem("`final_norm` is no share of the residual stream").help("use `logits`"));
                 }
@@ -61,8 +61,8 @@ impl Resolver<'_> {
         sites.into_iter().map(|site| at.check(site.with_readout(&readout))).collect()
     }
 
-    fn tokens(&self, written: &Tokens, at: &Cursor) -> Result<Vec<NamedToken>, Problem> {
-        let (all, size) = (written.as_slice(), self.model.vocab_size());
+    pub fn tokens(&self, all: &[TokenSpec], at: &Cursor) -> Result<Vec<NamedToken>, Problem> {
+        let size = self.model.vocab_size();
         let token = |(index, token): (usize, &TokenSpec)| match token {
             &TokenSpec::Id(id) if (0..size as i64).contains(&id) => Ok(NamedToken::Id(id as i32)),
             TokenSpec::Id(id) => {
@@ -102,16 +102,28 @@ impl Resolver<'_> {
         let kept = features.map(Kept::Indices).or(spec.top.map(Kept::Top)).unwrap_or(Kept::All);
         // TransformerLens centres only what is written to the residual stream.
         let is_written = sites.iter().all(|site| site.label.point.is_some_and(Point::is_residual));
-        Ok(Readout::sae(sae.clone(), spec.center.unwrap_or(*was_centred && is_written), name, kept))
+        Ok(Readout::sae(sae.clone(), spec.center.unwrap_or(*was_centred && is_written), kept))
     }
-}
 
-/// Fails for a point that may be as wide as the residual stream, but is in another space.
-fn check_residual(sites: &[Site], at: &Cursor) -> Result<(), Problem> {
-    let is_other = |site: &&Site| site.units().is_some() || site.label.point.is_some_and(|point| !point.is_residual());
-    sites.iter().find(is_other).map_or(Ok(()), |site| {
-        let some = if site.units().is_some() { "some units of " } else { "" };
-        let problem = at.problem(format!("the model's head cannot read {some}{}", site.label));
-        Err(problem.help("it reads whole rows of the residual stream, and of attn_out, head_out and mlp_out"))
-    })
+    /// Fails for a point that may be as wide as the residual stream, but is in another space. Of a tensor it can only warn.
+    fn check_residual(&self, sites: &[Site], at: &Cursor) -> Result<(), Problem> {
+        let is_other =
+            |site: &&Site| site.units().is_some() || site.label.point.is_some_and(|point| !point.is_residual());
+        if let Some(site) = sites.iter().find(is_other) {
+            let some = if site.units().is_some() { "some units of " } else { "" };
+            let problem = at.problem(format!("the model's head cannot read {some}{}", site.label));
+            return Err(
+                problem.help("it reads whole rows of the residual stream, and of attn_out, head_out and mlp_out")
+            );
+        }
+        let is_of_point = |Site { label, .. }: &Site| {
+            let mut points =
+                Point::ALL.iter().filter_map(|&it| Site::point(self.graph, it, label.layer.unwrap_or(0)).ok());
+            label.point.is_some() || points.any(|site| site.label.tensor == label.tensor)
+        };
+        if let Some(site) = sites.iter().find(|site| !is_of_point(site)) {
+            tracing::warn!("{} is no point of the residual stream, so its logits may mean nothing", site.label);
+        }
+        Ok(())
+    }
 }

@@ -14,7 +14,7 @@ use super::sources::Folder;
 use super::{capture, draft, generate, manifest, prompts, score, session, steer};
 use crate::engine::{EngineOptions, Plan};
 use crate::llama::{Draft, Model};
-use crate::output::{CaptureInfo, Files};
+use crate::output::{CaptureInfo, Files, PatchInfo};
 use crate::prompt::ChatUse;
 
 /// A pipeline resolved against its model.
@@ -128,7 +128,8 @@ impl Pipeline {
         let for_steering = capture::Resolver { generates: resolver.generates || has_choices, ..resolver };
         for (name, written) in spec.steer.iter().take_while(|_| !problems.is_full()) {
             let at = at.key("steer").key(name);
-            plan.steer.extend(steer::steering(name, written, &for_steering, &self.functions, &at));
+            let steering = steer::steering(name, written, (&for_steering, &plan), &self.functions, &at);
+            plan.steer.extend(steering);
         }
         let mut captures = IndexMap::new();
         for (name, written) in spec.capture.iter().take_while(|_| !problems.is_full()) {
@@ -139,6 +140,14 @@ impl Pipeline {
             let files = Files { array, index: written.index.unwrap_or(array) };
             captures.insert(name.clone(), CaptureInfo::new(&capture, plan.dtype, files));
             plan.captures.push(capture);
+        }
+        let circumstances = (&plan, &session, !self.is_given_records);
+        let patch = spec.patch.as_ref().and_then(|written| resolver.patching(written, circumstances, &at.key("patch")));
+        if let Some((patching, capture)) = patch {
+            let info = CaptureInfo::new(&capture, plan.dtype, Files { array: true, index: true });
+            captures.insert(capture.name.clone(), CaptureInfo { patch: Some(PatchInfo::new(&patching)), ..info });
+            plan.captures.push(capture);
+            plan.patch = Some(Arc::new(patching));
         }
         let record = manifest::record(spec, self.model(), folder.path);
         let files = self.folder().sources.join(&sources);

@@ -41,7 +41,9 @@ impl Review {
     pub fn resolve(&mut self, model: &Model, companions: &Companions) -> Option<Resolved> {
         let resolved = self.problems.keep(self.pipeline.resolve_into(model, companions, &self.problems))?;
         let spec = &mut self.pipeline.spec;
-        if (spec.capture.len(), spec.steer.len()) != (resolved.captures.len(), resolved.plan.steer.len()) {
+        let captures = spec.capture.len() + usize::from(spec.patch.is_some());
+        if (captures, spec.steer.len()) != (resolved.captures.len(), resolved.plan.steer.len()) {
+            spec.patch.take_if(|_| resolved.plan.patch.is_none());
             spec.capture.retain(|name, _| resolved.captures.contains_key(name));
             spec.steer.retain(|name, _| resolved.plan.steer.iter().any(|steering| steering.describe().0 == name));
             self.rewire();

@@ -40,6 +40,11 @@ impl Recipe {
 }
 
 impl Builder {
+    /// Changes the most tokens that a prompt may have.
+    pub(crate) fn set_limit(&mut self, tokens: usize) {
+        self.context = tokens;
+    }
+
     /// Makes a record's prompt, and encodes its media.
     pub(crate) fn build(&mut self, record: &Record) -> Result<Prompt, Error> {
         if let Some(id) =
@@ -127,7 +132,7 @@ impl Builder {
                     return Err(Error::Media("`token_ids` cannot have media".into()));
                 }
                 Ok(("token_ids", ids)) => return from_ids(&self.model, ids),
-                Ok((name, list)) if MESSAGE_COLUMNS.contains(&name) || is_conversation(list) => {
+                Ok((name, list)) if is_of_messages((name, list)) => {
                     warn_of_messages(name, "", columns);
                     return self.chat(chat::clean(name, list)?, true, items, columns);
                 }
@@ -206,7 +211,7 @@ impl Builder {
     }
 }
 
-fn default_column(columns: &Columns) -> Result<(&'static str, &Json), Error> {
+pub(super) fn default_column(columns: &Columns) -> Result<(&'static str, &Json), Error> {
     let value = |name| Some((name, column(columns, name).filter(|value| !value.is_null())?));
     DEFAULT_COLUMNS.into_iter().find_map(value).ok_or_else(|| {
         let advice = match columns.iter().find(|(_, value)| holds_messages(value)) {
@@ -241,4 +246,8 @@ fn from_ids(model: &Model, ids: &Json) -> Result<Body, Error> {
         parsed.map_err(|_| Error::Column("`token_ids` must be a list of integers, such as [1, 2, 3]".into()))?;
     let bytes = tokens.iter().map(|&token| model.piece(token)).collect::<Result<Vec<_>, _>>()?.concat();
     Ok(Body { text: String::from_utf8_lossy(&bytes).into_owned(), tokens, ..Body::default() })
+}
+
+pub(super) fn is_of_messages((name, value): (&str, &Json)) -> bool {
+    MESSAGE_COLUMNS.contains(&name) || is_conversation(value)
 }

@@ -80,6 +80,13 @@ impl Default for Recipe {
 }
 
 impl Recipe {
+    /// Whether a record becomes a chat only because it has messages. A template over it would then give plain text.
+    pub(crate) fn is_chat_by_its_messages(&self, columns: &Columns) -> bool {
+        let has_messages = || super::builder::default_column(columns).is_ok_and(super::builder::is_of_messages);
+        matches!(self.chat, ChatUse::ForMessages)
+            && (self.messages.is_some() || self.template.is_none() && has_messages())
+    }
+
     /// A record's id, or null if it has none.
     pub(crate) fn id(&self, columns: &Columns) -> Json {
         column(columns, self.id.as_deref().unwrap_or("id")).cloned().unwrap_or_default()

@@ -24,7 +24,7 @@ pub struct Collector {
     /// What the engine had done before them.
     before: Stats,
     began: Instant,
-    totals: Totals,
+    pub totals: Totals,
     inputs: RecordHasher,
     results: Vec<u8>,
     /// Each capture's values, ids and index.

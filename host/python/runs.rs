@@ -82,6 +82,10 @@ pub fn stream(model: &Model, arguments: &[u8]) -> Result<Job, Failure> {
                 return Err(pipeline.problem(&["prompts"], "there are no prompts").into());
             }
             let sink_dir = summary.dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir));
+            // These sums cannot be split by prompt, so a stream's batches have none.
+            if batch_size.is_none() {
+                output.collector.totals.reconstructions = summary.totals.reconstructions;
+            }
             Ok((output.collector.take(&summary.stats, summary.dropped_tokens), sink_dir))
         })
     })

@@ -164,7 +164,10 @@ fn dry_run(
 
     let failures = indexmap::IndexSet::<_>::from_iter(first.failures.iter().chain(&forecast.failures));
     for (message, capture) in failures.into_iter().take(MAX_FAILURES) {
-        let keys = capture.map_or(vec!["prompts"], |it| vec!["capture", &resolved.plan.captures[it].name, "tokens"]);
+        let keys = capture.map_or(vec!["prompts"], |it| match resolved.captures[it].patch {
+            Some(_) => vec!["patch"],
+            None => vec!["capture", &resolved.plan.captures[it].name, "tokens"],
+        });
         fail_prompt(review, warnings, pipeline.problem(&keys, message));
     }
     if let Some((prompt, _)) = first.sample.first() {

@@ -7,6 +7,7 @@ mod error;
 mod event;
 mod forecast;
 mod job;
+mod mean;
 mod merge;
 mod model_cache;
 mod plugins;

@@ -74,7 +74,9 @@ impl Runner {
         StreamOptions { records, sinks, cancel }: StreamOptions,
         on_event: &mut dyn FnMut(Event, &Stats),
     ) -> Result<Summary, Error> {
-        let (pipeline, plan) = (&prepared.pipeline, prepared.resolved.plan.clone());
+        let with_means = |own| self.plan_with_means((prepared, own), Default::default(), &cancel, &mut |_| Ok(()));
+        let plan = own.as_ref().map_or_else(|| Ok(prepared.resolved.plan.clone()), with_means)?;
+        let pipeline = &prepared.pipeline;
         let total = own.as_ref().filter(|_| plan.prompts.window.is_none()).map(|own| own.survey.rows);
         let records = own.iter().flat_map(SurveyedInput::records).chain(prepared.expand(records.into_iter().flatten()));
 

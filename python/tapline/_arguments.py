@@ -70,7 +70,7 @@ class Arguments:
         """Returns the value of the dotted key `place` in JSON's types."""
         if value is None or type(value) in (str, int, bool):
             return value
-        if _FILE_KEY.fullmatch(place):
+        if _FILE_KEY.fullmatch(place) and not (isinstance(value, Mapping) and "sae" in value):
             return self.file(value, place)
         if callable(value) and _CALL_KEY.fullmatch(place):
             return self._function(value)

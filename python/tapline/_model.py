@@ -109,7 +109,7 @@ class Model:
         output = pipeline.get("output")
         is_written = out or resume or verify or sweep is not None or isinstance(output, Mapping) and output.get("dir")
         given = rows
-        if rows and (is_written or _needs_longest_prompt(pipeline)):
+        if rows and (is_written or _needs_whole_input(pipeline)):
             if pipeline["prompts"].get("items") is not None:
                 raise PipelineError("prompts.items: `items` cannot be used when the prompts are given")
             pipeline["prompts"]["items"], given = list(itertools.islice(rows.rows, _limit(pipeline, sweep))), None
@@ -246,8 +246,11 @@ def _begun(stream: _T) -> _T:
     return stream
 
 
-def _needs_longest_prompt(pipeline: Mapping[str, Any]) -> bool:
-    """Whether a pattern has the default `keys`, for which the loader must see all the prompts first."""
+def _needs_whole_input(pipeline: Mapping[str, Any]) -> bool:
+    """Whether all the prompts must be seen first: for a patch from their mean, or a pattern with the default `keys`."""
+    patch = pipeline.get("patch")
+    if isinstance(patch, Mapping) and isinstance(patch.get("from"), str) and patch["from"] == "mean":
+        return True
 
     def mappings(values: Any) -> list[Any]:
         return [it for it in values if isinstance(it, Mapping)] if is_list(values) else []

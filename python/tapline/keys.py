@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class Lora(TypedDict, total=False):
     source: Required[str | PathLike[str]]
-    """A GGUF file, or `hf:ORG/REPO/FILE.gguf`."""
+    """A GGUF file, a PEFT folder, or either on the hub."""
     scale: float | None
     """Default: 1, as trained."""
 
@@ -38,7 +38,7 @@ class Bounds(TypedDict, total=False):
 class Model(TypedDict, total=False):
     source: Required[str | PathLike[str]]
     """A GGUF, a checkpoint folder, `hf:ORG/REPO[:Q4_K_M][@REVISION]`, a URL on the hub, or `ollama:NAME`."""
-    weights: Literal["f32", "f16", "q8_0"] | None
+    weights: Literal["f32", "f16", "q8_0", "bf16", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
     """How a checkpoint is imported. Default: `f16`."""
     gpu_layers: Literal["all", "auto"] | int | None
     """The layers to put on a GPU. Default: `auto`, which is as many as fit."""
@@ -48,7 +48,7 @@ class Model(TypedDict, total=False):
     architecture: str | None
     """Refuse a model of any other architecture."""
     lora: str | PathLike[str] | Lora | Sequence[str | PathLike[str] | Lora] | None
-    """A LoRA adapter's GGUF, `{source, scale}`, or a list of them."""
+    """A LoRA adapter (a GGUF, or what PEFT saved), `{source, scale}`, or a list of them."""
     projector: str | PathLike[str] | None
     """The `mmproj` GGUF, for images and audio."""
     projector_gpu: bool | None
@@ -143,7 +143,14 @@ class Prompts(TypedDict, total=False):
     """Cuts the rows into prompts of equally many tokens."""
 
 
-Range = TypedDict("Range", {"from": int, "to": int, "step": int | None}, total=False)
+_Range = TypedDict("_Range", {"from": "int"}, total=False)
+
+
+class Range(_Range, total=False):
+    to: int
+    """The last, which is included."""
+    step: int | None
+    """The distance between them. Default: 1."""
 
 
 class SelectorPositions(TypedDict, total=False):
@@ -176,10 +183,83 @@ class SelectorPlugin(TypedDict, total=False):
     plugin: Required[str]
 
 
+class Logits(TypedDict, total=False):
+    """Without `of` or `top`, it gives the logit of every token."""
+
+    of: int | str | Sequence[int | str] | None
+    """Only these tokens: each an id, or a template over the row that gives exactly one token."""
+    top: int | None
+    """Only so many of the largest, with their ids."""
+    log_softmax: bool | None
+    """Give log-probabilities. Default: false."""
+
+
+class ReadoutLogits(TypedDict, total=False):
+    """The logit lens: each row goes through the model's final norm and head."""
+
+    logits: Required[Logits]
+
+
+class Attribution(TypedDict, total=False):
+    of: Required[int | str | Sequence[int | str]]
+    """The tokens: each an id, or a template over the row that gives exactly one token."""
+
+
+class ReadoutAttribution(TypedDict, total=False):
+    """Direct logit attribution: each row's share of some tokens' logits."""
+
+    attribution: Required[Attribution]
+
+
+class ReadoutProject(TypedDict, total=False):
+    """The dot product with each vector of a file that `steer` could read. A probe's bias is added."""
+
+    project: Required[File]
+
+
+class Sae(TypedDict, total=False):
+    """Without `features` or `top`, it gives every feature."""
+
+    source: Required[str | PathLike[str]]
+    """A SAELens folder or a Gemma Scope `.npz`, on disk or as `hf:ORG/REPO/PATH`."""
+    features: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Only these features."""
+    top: int | None
+    """Only so many of the largest, with their ids."""
+    center: bool | None
+    """Subtract each row's mean first. Default: whether the SAE was trained on centred rows."""
+
+
+class ReadoutSae(TypedDict, total=False):
+    """A sparse autoencoder's features."""
+
+    sae: Required[Sae]
+
+
 class Row(TypedDict, total=False):
     layer: int | None
     """The 0-based block."""
-    point: Literal["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm"] | None
+    point: (
+        Literal[
+            "embed",
+            "resid_pre",
+            "attn_out",
+            "resid_mid",
+            "mlp_out",
+            "resid_post",
+            "final_norm",
+            "attn_q",
+            "attn_k",
+            "attn_v",
+            "attn_pattern",
+            "attn_z",
+            "head_out",
+            "mlp_act",
+            "router",
+            "router_logits",
+        ]
+        | None
+    )
     """Where in the block. Default: `resid_post`."""
     tensor: str | None
     """Instead of `point`: a tensor's name."""
@@ -190,7 +270,27 @@ class Row(TypedDict, total=False):
 class Capture(TypedDict, total=False):
     layers: Literal["all", "auto"] | int | Range | Sequence[int] | None
     """0-based blocks, with negatives from the end: one, a list, `all`, or a range."""
-    point: Literal["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm"] | None
+    point: (
+        Literal[
+            "embed",
+            "resid_pre",
+            "attn_out",
+            "resid_mid",
+            "mlp_out",
+            "resid_post",
+            "final_norm",
+            "attn_q",
+            "attn_k",
+            "attn_v",
+            "attn_pattern",
+            "attn_z",
+            "head_out",
+            "mlp_act",
+            "router",
+            "router_logits",
+        ]
+        | None
+    )
     """Where in a block. Default: `resid_post`."""
     tensor: str | None
     """Instead of `point`: a tensor's name, with `{layer}` for each layer."""
@@ -216,8 +316,36 @@ class Capture(TypedDict, total=False):
     """Makes one frame for each prompt."""
     skip_special: bool | None
     """Leave out control tokens. Default: false."""
+    heads: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Keep only these heads of a point that has some."""
+    units: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Keep only these values of each row, such as neurons or experts."""
+    keys: (
+        int
+        | Mapping[
+            str,
+            Literal["last", "first", "prompt", "generated", "all", "media"]
+            | SelectorPositions
+            | SelectorText
+            | SelectorRegex
+            | SelectorRole
+            | SelectorPlugin
+            | Sequence[
+                Literal["last", "first", "prompt", "generated", "all", "media"]
+                | SelectorPositions
+                | SelectorText
+                | SelectorRegex
+                | SelectorRole
+                | SelectorPlugin
+            ],
+        ]
+        | None
+    )
+    """For `attn_pattern`: a number of positions, or selectors by name. Default: the longest sequence's positions."""
+    readout: ReadoutLogits | ReadoutAttribution | ReadoutProject | ReadoutSae | None
+    """Replaces each row by something smaller."""
     rows: Sequence[Row] | None
-    """Instead of the other keys: one frame for each prompt, whose rows each have their own token."""
+    """Instead of `layers` and `tokens`: one frame for each prompt, whose rows each have their own token."""
     save: bool | None
     """Write the array. Default: true."""
     index: bool | None
@@ -391,7 +519,7 @@ class Draft(TypedDict, total=False):
     """The most tokens in a draft. Default: 7 for `ngram`, and else 3."""
     source: str | PathLike[str] | None
     """The smaller model, or the MTP head if it is not inside the model."""
-    weights: Literal["f32", "f16", "q8_0"] | None
+    weights: Literal["f32", "f16", "q8_0", "bf16", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
     """How a checkpoint is imported. Default: `f16`."""
     gpu_layers: Literal["all", "auto"] | int | None
     """The layers to put on the model's GPUs. Default: all, unless the model is kept on the CPU."""
@@ -418,6 +546,8 @@ class Generate(TypedDict, total=False):
         | None
     )
     """Stages, applied in order. Default: greedy."""
+    samples: int | None
+    """Draw so many answers for each row. Each is a prompt of its own."""
     seed: int | None
     """Default: drawn, and recorded in the manifest."""
     stop: str | StopPlugin | Sequence[str | StopPlugin] | None
@@ -434,19 +564,23 @@ class Generate(TypedDict, total=False):
     """Speculative decoding: guesses tokens ahead, which changes only the speed."""
 
 
-class Steer(TypedDict, total=False):
-    vector: File
-    """An `.npy`, an `.npz` or `.safetensors` with `vectors` and `layers`, a probe, or a control-vector GGUF."""
-    point: Literal["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm"] | None
-    """Where rows are changed. Default: `resid_post`."""
-    layers: Literal["all", "auto"] | int | Range | Sequence[int] | None
-    """The blocks in which they are changed. Default: those that the file names."""
-    from_layer: int | None
-    """Use the file's vector for this layer at every one of `layers`."""
-    scale: float | None
-    """The factor on the vector. Default: 1."""
-    mode: Literal["add", "ablate"] | None
-    """What is done with the vector. Default: `add`."""
+class Column(TypedDict, total=False):
+    column: Required[str]
+    """The column's name."""
+
+
+class Score(TypedDict, total=False):
+    prompt: bool | None
+    """Give each token's log-probability, given those before it. Default: false."""
+    choices: Column | Sequence[str] | None
+    """Texts that could follow the prompt: a list of templates over the row, or a column that holds a list."""
+    correct: str | None
+    """A template over the row that gives the right choice's index, from 0."""
+
+
+class From(TypedDict, total=False):
+    template: Required[str]
+    """A Jinja template over the row that gives the other prompt."""
     tokens: (
         Literal["last", "first", "prompt", "generated", "all", "media"]
         | SelectorPositions
@@ -464,9 +598,142 @@ class Steer(TypedDict, total=False):
         ]
         | None
     )
-    """A selector, or a list for their union. Default: `all`."""
+    """The tokens of it that give their rows. Default: the same selectors as of the prompt itself."""
+
+
+_Steer = TypedDict("_Steer", {"from": "From | None"}, total=False)
+
+
+class Steer(_Steer, total=False):
+    vector: File
+    """An `.npy`, an `.npz` or `.safetensors` with `vectors` and `layers`, a probe, or a control-vector GGUF. Or a
+    feature of a sparse autoencoder."""
+    value: float | None
+    """Instead of `vector`: the number that every value is set to."""
+    point: (
+        Literal[
+            "embed",
+            "resid_pre",
+            "attn_out",
+            "resid_mid",
+            "mlp_out",
+            "resid_post",
+            "final_norm",
+            "attn_q",
+            "attn_k",
+            "attn_v",
+            "attn_pattern",
+            "attn_z",
+            "head_out",
+            "mlp_act",
+            "router",
+            "router_logits",
+        ]
+        | None
+    )
+    """Where rows are changed. Default: `resid_post`."""
+    layers: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """The blocks in which they are changed. Default: those that the file names."""
+    heads: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Change only these heads of a point that has some."""
+    units: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Change only these values of each row."""
+    from_layer: int | None
+    """Use the file's vector for this layer at every one of `layers`."""
+    scale: float | str | None
+    """The factor on the vector, or a template over the row that gives it. Default: 1."""
+    mode: Literal["add", "ablate", "zero", "set", "clamp", "cap"] | None
+    """What is done with the vector. Default: `add`, or `set` with `from` or `value`."""
+    preserve_norm: bool | None
+    """Rescale each row to the norm that it had. Default: false."""
+    tokens: (
+        Literal["last", "first", "prompt", "generated", "all", "media"]
+        | SelectorPositions
+        | SelectorText
+        | SelectorRegex
+        | SelectorRole
+        | SelectorPlugin
+        | Sequence[
+            Literal["last", "first", "prompt", "generated", "all", "media"]
+            | SelectorPositions
+            | SelectorText
+            | SelectorRegex
+            | SelectorRole
+            | SelectorPlugin
+        ]
+        | None
+    )
+    """A selector, or a list for their union. Default: `all`, or `prompt` with `from`."""
     call: Callable[[NDArray[float32], At], Any]
     """Instead of `vector`: a function from `(tokens, width)` rows and their place to new rows."""
+
+
+class MetricLogitDiff(TypedDict, total=False):
+    """The first token's logit minus the second's. Each is an id, or a template that gives exactly one token."""
+
+    logit_diff: Required[Sequence[int | str]]
+
+
+class MetricLogprob(TypedDict, total=False):
+    """That token's log-probability."""
+
+    logprob: Required[int | str]
+
+
+_Patch = TypedDict("_Patch", {"from": 'Required[Literal["zero", "mean"] | From | None]'}, total=False)
+
+
+class Patch(_Patch, total=False):
+    point: (
+        Literal[
+            "embed",
+            "resid_pre",
+            "attn_out",
+            "resid_mid",
+            "mlp_out",
+            "resid_post",
+            "final_norm",
+            "attn_q",
+            "attn_k",
+            "attn_v",
+            "attn_pattern",
+            "attn_z",
+            "head_out",
+            "mlp_act",
+            "router",
+            "router_logits",
+        ]
+        | None
+    )
+    """Where rows are replaced. Default: `resid_pre`, or `attn_z` with `each: head`."""
+    layers: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """The blocks that are tried. Default: all that have the point."""
+    heads: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Replace only these heads of a point that has some."""
+    units: Literal["all", "auto"] | int | Range | Sequence[int] | None
+    """Replace only these values of each row."""
+    tokens: (
+        Literal["last", "first", "prompt", "generated", "all", "media"]
+        | SelectorPositions
+        | SelectorText
+        | SelectorRegex
+        | SelectorRole
+        | SelectorPlugin
+        | Sequence[
+            Literal["last", "first", "prompt", "generated", "all", "media"]
+            | SelectorPositions
+            | SelectorText
+            | SelectorRegex
+            | SelectorRole
+            | SelectorPlugin
+        ]
+        | None
+    )
+    """A selector, or a list for their union. Default: `prompt`."""
+    each: Literal["token", "head", "layer"] | None
+    """What is patched at a time. Default: `token`."""
+    metric: Required[Literal["kl"] | MetricLogitDiff | MetricLogprob | None]
+    """What is measured at the prompt's last token."""
 
 
 class Limits(TypedDict, total=False):
@@ -528,8 +795,12 @@ class Pipeline(TypedDict, total=False):
     """The arrays to save, by name."""
     generate: Generate | None
     """How to generate. Without it, prompts are only read."""
+    score: Score | None
+    """The log-probabilities to compute: of the prompt, or of choices that could follow it."""
     steer: Mapping[str, Steer]
     """Changes to the rows of chosen tokens, by name. They apply in this order."""
+    patch: Patch | None
+    """A grid of interventions, each of which is tried alone and measured."""
     plugins: Mapping[str, Plugin]
     """WebAssembly plugins, by the names under which they are used."""
     output: Output
@@ -543,7 +814,7 @@ class Pipeline(TypedDict, total=False):
 class LoadKeys(TypedDict, total=False):
     """The keywords of `tapline.load`."""
 
-    weights: Literal["f32", "f16", "q8_0"] | None
+    weights: Literal["f32", "f16", "q8_0", "bf16", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
     """How a checkpoint is imported. Default: `f16`."""
     gpu_layers: Literal["all", "auto"] | int | None
     """The layers to put on a GPU. Default: `auto`, which is as many as fit."""
@@ -553,7 +824,7 @@ class LoadKeys(TypedDict, total=False):
     architecture: str | None
     """Refuse a model of any other architecture."""
     lora: str | PathLike[str] | Lora | Sequence[str | PathLike[str] | Lora] | None
-    """A LoRA adapter's GGUF, `{source, scale}`, or a list of them."""
+    """A LoRA adapter (a GGUF, or what PEFT saved), `{source, scale}`, or a list of them."""
     projector: str | PathLike[str] | None
     """The `mmproj` GGUF, for images and audio."""
     projector_gpu: bool | None
@@ -573,8 +844,12 @@ class RunKeys(TypedDict, total=False):
     """The arrays to save, by name."""
     generate: Generate | None
     """How to generate. Without it, prompts are only read."""
+    score: Score | None
+    """The log-probabilities to compute: of the prompt, or of choices that could follow it."""
     steer: Mapping[str, Steer]
     """Changes to the rows of chosen tokens, by name. They apply in this order."""
+    patch: Patch | None
+    """A grid of interventions, each of which is tried alone and measured."""
     plugins: Mapping[str, Plugin]
     """WebAssembly plugins, by the names under which they are used."""
     output: Output

@@ -27,7 +27,17 @@ pub fn edit(work: &Work, file: &str, keys: &[&str], value: Json) {
 
 fn imported(work: &Work) -> usize {
     let files = fs::read_dir(work.path("cache/models")).into_iter().flatten();
-    files.filter(|file| file.as_ref().unwrap().path().extension().unwrap().to_str().is_some_and(|it| !["lock", "json"].contains(&it))).count()
+    files
+        .filter(|file| {
+            file.as_ref()
+                .unwrap()
+                .path()
+                .extension()
+                .unwrap()
+                .to_str()
+                .is_some_and(|it| !["lock", "json"].contains(&it))
+        })
+        .count()
 }
 
 #[test]

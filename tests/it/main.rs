@@ -25,6 +25,7 @@ mod host;
 mod hub;
 mod import;
 mod inner_points;
+mod interventions;
 mod kernels;
 mod library;
 #[cfg(feature = "media")]
@@ -33,6 +34,7 @@ mod memory;
 mod messages;
 mod mistakes;
 mod odd_families;
+mod patching;
 mod plugins;
 mod precision;
 mod prompt_files;

@@ -117,6 +117,16 @@ fn what_would_give_a_meaningless_number_is_refused() {
     }
     let sets =
         ["capture.x={layers: 1, readout: {logits: {of: '{{ text }}'}}}", "prompts.items=[a, ab]", "on_error=skip"];
+    for (keys, warns) in [("tensor: 'ffn_norm-{layer}'", true), ("tensor: 'l_out-{layer}'", false)] {
+        let exit = work.try_run(ROWS, &[&format!("capture.x={{layers: 1, {keys}, readout: {{logits: {{}}}}}}")]);
+        assert_eq!(exit.stderr.contains("may mean nothing"), warns, "{}", exit.stderr);
+    }
+    let ranked = [
+        "capture.x={layers: 1, readout: {logits: {top: 2}}}",
+        "plugins.s.source=builtin:stats",
+        "output.sinks=[{plugin: s}]",
+    ];
+    assert_mentions(&work.try_run(ROWS, &ranked).stderr, &["whose values are by rank"]);
     let errors = work.run(ROWS, &sets).results("error");
     assert!(errors[0].is_null() && errors[1].as_str().unwrap().contains("must be one token"), "{errors}");
 }
@@ -140,10 +150,7 @@ fn with_rows(count: u32) -> Work {
 #[test]
 fn ids_and_metrics_come_through_a_kill_and_a_merge() {
     let work = with_rows(9000);
-    let mut command = work.command(&["run", "p.yaml", "--out", "killed"]);
-    let mut child = command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
-    work.checkpoint("killed", |it| it["manifest"]["counts"]["prompts"].as_u64() >= Some(2048));
-    child.kill().and(child.wait()).unwrap();
+    work.kill_when("p.yaml", "killed", |it| it["manifest"]["counts"]["prompts"].as_u64() >= Some(2048));
     work.ok("run p.yaml --out killed --resume");
     work.ok("run p.yaml --out run");
     assert!(work.open("killed").files() == work.open("run").files());

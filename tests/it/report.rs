@@ -186,3 +186,28 @@ fn a_sweeps_metrics_are_drawn_against_the_swept_key() {
         value.replace(',', "").parse::<f64>().unwrap() / points["points"][0]["metrics"]["perplexity"].as_f64().unwrap();
     assert!(title == "steer.s.scale = 3: perplexity" && (ratio - 1.0).abs() < 0.01, "{seen}");
 }
+
+#[test]
+fn a_grid_of_patches_is_a_heat_map_of_the_share_recovered_and_of_the_metric() {
+    let work = Work::with_tiny_model();
+    work.write("p.yaml", crate::patching::PATCH);
+    for (folder, each) in [("tokens", "token"), ("heads", "head")] {
+        work.ok(&format!("run p.yaml --out {folder} --set patch.each={each}"));
+        let body = "const shares = cells('.patch', (cell) => parseInt(cell.textContent) / 100);
+            choose('.patch select', 1);
+            return [shares, cells('.patch', (cell) => +cell.textContent), texts('.patch th span'), texts('.patch .note')[0]];";
+        work.write(
+            "seen.json",
+            ask(&work, &work.ok(&format!("report {folder}")), &format!("{MENUS}{body}")).to_string(),
+        );
+        work.numpy(&format!(
+            "(shares, raw, labels, note), grid = json.load(open('seen.json')), np.load('{folder}/patch.npy')
+results = [json.loads(line)['patch'] for line in open('{folder}/results.jsonl')]
+if '{each}' == 'token':
+    grid, results = grid[:24].reshape(2, 12, 3).swapaxes(1, 2), results[:2]
+    assert labels[:2] == ['0\\n<s>', '1\\na'] and '1 with another number of tokens' in note
+base, source = (np.mean([it[key] for it in results]) for key in ['base', 'source'])
+assert np.allclose(raw, grid.mean(0), atol=0.006) and np.allclose(shares, (grid.mean(0) - base) / (source - base), atol=0.006)"
+        ));
+    }
+}

@@ -11,7 +11,7 @@ capture:
 ";
 
 /// `save(settings, **tensors)` writes the folder `sae`.
-const SAVE: &str = "
+pub const SAVE: &str = "
 import os, safetensors.numpy
 random = np.random.default_rng(0)
 shapes = {'W_enc': (32, 96), 'W_dec': (96, 32), 'b_enc': 96, 'b_dec': 32}
@@ -51,12 +51,42 @@ assert np.allclose([metrics['top.l0'], metrics['top.explained_variance']], [(fea
 }
 
 #[test]
+fn the_metrics_leave_out_rejected_drafts_and_failed_prompts_and_survive_a_kill() {
+    let work = Work::new();
+    tiny::Tiny::new("llama").laconic().write(&work.path("tiny.gguf"));
+    work.numpy(&format!("{SAVE}save({{}})"));
+    let counts_its_frames = |run: Run| {
+        let manifest = run.manifest();
+        assert_eq!(manifest["counts"]["reconstructions"]["all"]["rows"], manifest["captures"]["all"]["shape"][0]);
+        manifest
+    };
+    let drafting = "generate={max_tokens: 30, seed: 1, sampler: [{top_k: 2}, {temperature: 9}], draft: {kind: ngram}}";
+    let draft = &counts_its_frames(work.run(PIPELINE, &[drafting, "capture.all.tokens=all"]))["counts"]["draft"];
+    assert!(draft["accepted"].as_u64() < draft["drafted"].as_u64());
+    let failing = "capture.x={point: attn_pattern, layers: 1, tokens: generated, keys: 16}";
+    let manifest = counts_its_frames(work.run(PIPELINE, &["generate.max_tokens=5", failing, "on_error=skip"]));
+    assert_eq!(manifest["counts"]["failed"], 1);
+
+    work.write("rows.txt", (0..6000).map(|number| format!("{}\n", number * 7919 % 10_007)).collect::<String>());
+    work.write(
+        "p.yaml",
+        PIPELINE.replace("items: [abab, abab, a longer one]", "file: rows.txt") + "output: {checkpoint: 1ms}",
+    );
+    work.kill_when("p.yaml", "killed", |it| it["journal"].as_u64() > Some(0));
+    work.ok("run p.yaml --out killed --resume");
+    counts_its_frames(work.open("killed"));
+}
+
+#[test]
 fn an_sae_for_other_rows_or_with_an_unknown_setting_is_refused() {
     let work = Work::with_tiny_model();
     for (arguments, why) in [
         ("{'metadata': {'hook_name': 'blocks.1.hook_resid_pre'}}", "resid_pre at layer 1"),
         ("{'metadata': {'hook_name': 'blocks.1.hook_mlp_out'}}", "mlp_out at layer 1"),
         ("{'metadata': {'hook_name': 'blocks.1.ln2.hook_normalized'}}", "none of tapline's points"),
+        ("{'metadata': {'hook_layer': 0}}", "`hook_name`"),
+        ("{'metadata': {'model_from_pretrained_kwargs': {'center_writing_weights': 'true'}}}", "true or false"),
+        ("{'k': 2}", "has a `k`"),
         ("{'novel': 1}", "`novel` is not implemented"),
         ("{'architecture': 'matching_pursuit'}", "matching_pursuit"),
         ("{'normalize_activations': 'expected_average_only_in'}", "needs a factor"),

@@ -91,6 +91,15 @@ fn a_choices_tokens_are_steered_as_generated_ones_and_a_sweep_has_the_metrics() 
 }
 
 #[test]
+fn a_truncated_prompt_leaves_room_for_its_longest_choice_and_equal_choices_tie() {
+    let (work, score) = (Work::with_tiny_model(), "score={choices: [' b', ' a longer', ' b']}");
+    let prompts = format!("prompts={{items: [{}], truncate: left}}", "abc".repeat(20));
+    let run = work.run(CHOICES, &[&prompts, score, "session={context: 32, batch: 3}"]);
+    let choices = &run.results("score")[0]["choices"];
+    assert_eq!((&run.results("usage")[0]["prompt"], &choices[0]), (&json!(32 - 10), &choices[2]));
+}
+
+#[test]
 fn a_row_that_cannot_be_scored_fails_alone_and_says_why() {
     let work = Work::with_tiny_model();
     work.write(

@@ -68,7 +68,8 @@ def test_an_interrupted_run_says_how_to_resume_it(tiny):
     steer = {"s": {"layers": 0, "call": keep}}
     with pytest.raises(KeyboardInterrupt, match="pass out='run', resume=True$"):
         tiny.run(**keys, steer=steer, out="run")
-    assert_close(tiny.run(**keys, steer=steer, out="run", resume=True)["h"], tiny.run(**keys)["h"])
+    with pytest.warns(tapline.TaplineWarning, match="whether a `call` has changed"):
+        assert_close(tiny.run(**keys, steer=steer, out="run", resume=True)["h"], tiny.run(**keys)["h"])
 
 
 def test_after_a_fork_running_is_an_error_and_reading_works():

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tapline
-from conftest import assert_close
+from conftest import TINY, assert_close
 
 PROMPTS = ["abab", "abba ab", "b"]
 LENS = {
@@ -46,3 +46,10 @@ def test_a_table_with_a_column_of_lists_is_scored(smol):
     run = smol.run(table, score={"choices": {"column": "all"}, "correct": "{{ label }}"})
     assert [it["score"]["best"] for it in run.results] == [1, 0] and run.metrics["accuracy"] == 1
     assert "accuracy 1" in repr(run)
+
+
+def test_a_run_has_its_saes_metrics(tiny):
+    readout = {"sae": {"source": TINY.with_name("sae.npz")}}
+    with pytest.warns(tapline.TaplineWarning, match="does not say which point"):
+        run = tiny.run(PROMPTS, capture={"f": {"layers": 1, "tokens": "prompt", "readout": readout}})
+    assert run.metrics["f.l0"] == pytest.approx((run["f"] > 0).sum(2).mean())

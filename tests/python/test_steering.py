@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import tapline
-from conftest import EVERY_TOKEN, LAST_TOKEN, assert_close, write_pipeline
+from conftest import EVERY_TOKEN, LAST_TOKEN, TINY, assert_close, write_pipeline
 
 PROMPTS = ["abab", "abab", "abba ab"]
 
@@ -101,3 +101,38 @@ def test_a_function_steers_a_run_into_a_folder_and_is_on_its_record(tiny):
     run = tapline.run("pipeline.yaml", set={"steer.s.call": halve}, verify=3)
     assert_close(run["h"][:, 1], tiny.run(PROMPTS, capture=EVERY_TOKEN)["h"][:, 1] / 2)
     assert run.manifest["pipeline"]["steer"]["s"]["call"] == "halve" and run.manifest["verified"]["passed"]
+
+
+@pytest.mark.parametrize("point", ["attn_q", "attn_k", "attn_v", "attn_z", "mlp_act"])
+def test_a_function_gets_an_inner_point_as_a_capture_has_it(smol, point):
+    part, seen = {"units": [5, 2]} if point == "mlp_act" else {"heads": [2, 0]}, []
+    place, vector = (
+        {"point": point, "layers": 3, "tokens": "prompt"} | part,
+        np.arange(2 if "units" in part else 128) / 9,
+    )
+
+    def add(rows, at):
+        seen.append(rows.copy())
+        return rows + vector
+
+    called = smol.run("A short prompt", capture=LAST_TOKEN, steer={"s": place | {"call": add}})
+    assert_close(seen[0], smol.run("A short prompt", capture={"x": place})["x"][:, 0])
+    assert len(seen) == 1
+    assert_close(
+        called["h"], smol.run("A short prompt", capture=LAST_TOKEN, steer={"s": place | {"vector": vector}})["h"]
+    )
+
+
+def test_a_patch_takes_its_mean_from_the_prompts_that_are_given_and_a_feature_names_its_sae(tiny):
+    patch = {"from": "mean", "each": "layer", "tokens": "last", "metric": "kl"}
+    run = tiny.run(iter(PROMPTS), patch=patch)
+    assert run["patch"].shape == (3, 3, 1) and run["patch"][:, 1:].min() > 0
+    assert run.results[0]["patch"] == {"base": 0, "source": None}
+    assert tiny.run(PROMPTS[:1], patch=patch)["patch"].max() < 1e-5
+    with pytest.raises(tapline.PipelineError, match="needs the whole input"):
+        list(tiny.stream(PROMPTS, patch=patch))
+
+    sae = TINY.with_name("sae.npz")
+    vectors = [{"sae": sae, "feature": 2}, np.load(sae)["W_dec"][2]]
+    rows = [tiny.run(PROMPTS, capture=LAST_TOKEN, steer={"s": {"vector": it, "layers": 1}})["h"] for it in vectors]
+    assert np.array_equal(*rows)

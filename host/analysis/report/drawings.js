@@ -105,10 +105,26 @@ function experts({ content: prompts, rows, units }) {
   ])].flat();
 }
 
+// The mean metric of each patch, or how much of the way from the prompt's own metric to the other prompt's it goes.
+function patch({ content: { means, tokens, prompts, others, base, source }, rows, heads }) {
+  const views = [["the metric", (value) => value.toFixed(2)]];
+  if (source !== null && source !== base) views.unshift(["the share recovered", (value) => `${Math.round((100 * (value - base)) / (source - base))}%`]);
+  const columns = heads?.map(String) ?? tokens.map((token) => (token ? `${token[0]}\n${visible(token[1])}` : "all"));
+  const value = (row, column) => means[heads ? row * heads.length + column : column * rows.length + row];
+  const largest = extent(means.map((it) => Math.abs(it - base)))[1] * (source < base && source !== null ? -1 : 1);
+  const left = others ? ` ${number(others)} with another number of tokens are left out.` : "";
+  return [el("h3", {}, "Activation patching"),
+    note(`The mean of ${number(prompts)} prompts.${left} Untouched, the metric is ${number(base)}${source === null ? "" : `, and that of the other prompt ${number(source)}`}.`),
+    withMenus([["show", views.map(([name]) => name)]], (view) =>
+      grid(heads ? "layer \\ head" : "layer", columns, rows.map(rowName), (row, column) =>
+        [views[view][1](value(row, column)), `${rows[row].name}: ${number(value(row, column))}`, tint((value(row, column) - base) / largest)])),
+  ].flat();
+}
+
 function drawingOf({ drawing }) {
   const items = drawing && (drawing.content.features ?? drawing.content.means ?? drawing.content);
   if (!items?.length) return null;
-  return el("div", { class: drawing.kind }, { lens, pattern, attribution, features, experts }[drawing.kind](drawing));
+  return el("div", { class: drawing.kind }, { lens, pattern, attribution, features, experts, patch }[drawing.kind](drawing));
 }
 
 // A chart for each metric of a sweep, against one of its keys. Each combination of the other keys is a line.

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value as Json, json};
 
 use super::display::rounded;
-use super::{excerpts, features};
+use super::{excerpts, features, patches};
 use crate::engine::Point;
 use crate::output::{CaptureInfo, Error, Reader};
 
@@ -14,6 +14,7 @@ pub fn drawing(folder: &Path, name: &str, info: &CaptureInfo) -> Result<Json, Er
     let open = || Reader::of_capture(folder, name);
     let is_at = |point: Point| info.rows.iter().all(|row| row.point == Some(point));
     let (kind, content) = match info.readout.as_deref() {
+        _ if info.patch.is_some() => ("patch", patches::mean(open()?)?),
         Some("logits") if info.top.is_some() || names_tokens(open()?, name)? => {
             ("lens", excerpts::excerpts(open()?, info, name)?)
         }

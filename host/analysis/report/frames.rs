@@ -34,8 +34,8 @@ pub fn section(folder: &Path, name: &str, labelling: Option<&Labelling>, probe: 
     let reader = Reader::of_capture(folder, name)?;
     let info = reader.manifest().captures[name].clone();
     let drawing = drawing(folder, name, &info)?;
-    if info.top.is_some() {
-        // Each frame has values of other tokens or features, so there is nothing to compare across frames.
+    if info.top.is_some() || info.patch.is_some() {
+        // Such frames are no points in one space, so they have no norms or components.
         return Ok(
             json!({"name": name, "frames": info.shape[0], "width": info.shape[2], "dots": [], "drawing": drawing}),
         );

@@ -6,6 +6,7 @@ mod drawings;
 mod excerpts;
 mod features;
 mod frames;
+mod patches;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -83,7 +83,7 @@ impl Job {
             restored: BTreeMap::new(),
             finished: 0,
             resources: JobResources {
-                selector_set: SelectorSet::new(&plan, hooks.selectors.into_iter().chain(steering)),
+                selector_set: SelectorSet::new(&plan, (model, context), hooks.selectors.into_iter().chain(steering)),
                 plan,
                 model: model.clone(),
                 stops,
@@ -115,6 +115,11 @@ impl Job {
             self.prompts.insert(record.number, state);
             self.finished += 1;
             return self.emit_all().map(|()| None);
+        }
+        let JobResources { plan, model, .. } = &self.resources;
+        if let Some(scoring) = plan.score.as_ref().filter(|_| plan.prompts.truncate.is_some()) {
+            let room = scorer::longest_choice(scoring, model, &record.columns).min(self.context / 2);
+            self.builder.set_limit(plan.prompt_limit(self.context).min(self.context - room));
         }
         let built = self.builder.build(record).map(Arc::new);
         let failed = || Arc::new(Prompt { record: record.clone(), ..Prompt::default() });
@@ -153,6 +158,9 @@ impl Job {
             scored,
             choices,
             least_depth: None,
+            patch: selection.patch,
+            entry: None,
+            is_kept: false,
         };
         task.is_only_choices().then(|| state.finish(&mut self.resources)).transpose().map(|_| task)
     }
@@ -250,6 +258,10 @@ impl Job {
         };
         if state.is_over {
             self.finished += 1;
+            for (capture, sums) in std::mem::take(&mut state.reconstructions) {
+                let name = self.resources.plan.captures[capture].name.clone();
+                self.sinks.totals.reconstructions.entry(name).or_default().add(&sums);
+            }
             state.notify_finished(&mut self.resources)?;
         }
         Ok(value)

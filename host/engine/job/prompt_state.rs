@@ -1,5 +1,6 @@
 //! The state of one prompt, from when it is added to a job until it is given to the sinks.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::answer::Transcript;
@@ -11,7 +12,9 @@ use super::store::{FrameStore, StoredValues};
 use crate::engine::generate::Sampled;
 use crate::engine::readout::keep_largest;
 use crate::engine::task::EventKind;
-use crate::engine::{Fault, Frame, FramePhase, OnError, Origin, Outcome, Plan, Step, StopCondition, Tokens};
+use crate::engine::{
+    Fault, Frame, FramePhase, OnError, Origin, Outcome, Plan, Reconstruction, Step, StopCondition, Tokens,
+};
 use crate::llama::{Model, Token};
 use crate::prompt::Prompt;
 
@@ -36,6 +39,8 @@ pub struct PromptState {
     /// For each capture, its frames so far. They are provisional until the prompt succeeds.
     pub frames: Vec<Vec<(Origin, StoredValues)>>,
     pub scorer: Option<Scorer>,
+    /// For each capture with an SAE, how well that has reconstructed the prompt's rows.
+    pub reconstructions: BTreeMap<usize, Reconstruction>,
     transcript: Transcript,
     /// Whether its own sequence has ended. The scores of its choices may still be to come.
     has_ended: bool,
@@ -66,6 +71,7 @@ impl PromptState {
             filters: Vec::new(),
             frames,
             scorer: None,
+            reconstructions: BTreeMap::new(),
             transcript,
             has_ended: false,
             is_over: false,
@@ -104,6 +110,7 @@ impl PromptState {
                 self.transcript.answer.ending = logprob;
                 step = Some(self.transcript.end(&self.prompt, finish, rest, &mut resources.stops))
             }
+            EventKind::Unpatched(metrics) => self.outcome.patch = Some(metrics),
             EventKind::Done => self.finish(resources)?,
             EventKind::Failed(message) => return Err(Fault::Prompt(message)),
         }
@@ -146,8 +153,9 @@ impl PromptState {
     /// Ends the prompt with an error, and drops its frames.
     pub fn fail(&mut self, store: &mut FrameStore, message: String) -> Result<(), Fault> {
         self.is_over = true;
-        (self.outcome.error, self.outcome.answer) = (Some(message), None);
+        (self.outcome.error, self.outcome.answer, self.outcome.patch) = (Some(message), None, None);
         self.assemblers.clear();
+        self.reconstructions.clear();
         let waiting = self.filters.drain(..).flatten().flat_map(|filter| filter.waiting);
         let mut frames = self.frames.iter_mut().flat_map(std::mem::take).chain(waiting);
         frames.try_for_each(|(_, held)| store.take(held).map(drop)).map_err(spill_fault)
@@ -179,10 +187,16 @@ impl PromptState {
         resources: &mut JobResources,
         group: usize,
         origin: Origin,
-        values: Arc<[f32]>,
+        mut values: Arc<[f32]>,
     ) -> Result<Option<Frame>, Fault> {
-        let (capture, row) = resources.selector_set.targets[group];
-        assemble::check(&resources.plan.captures[capture], &resources.selector_set.groups[group], &origin, &values)?;
+        let ((capture, row), sites) = (resources.selector_set.targets[group], &resources.selector_set.groups[group]);
+        if let Some(width @ 1..) = sites[0].readout().map(|readout| readout.fit_width()) {
+            let rows = sites.len() * sites[0].point_width() / sites[0].segment_width();
+            let (own, fits) = values.split_at(values.len() - rows * width);
+            fits.chunks(width).for_each(|fit| self.reconstructions.entry(capture).or_default().count(fit));
+            values = own.into();
+        }
+        assemble::check(&resources.plan.captures[capture], sites, &origin, &values)?;
         let frame = Frame { capture, origin, values };
         if let Some(filter) = &mut self.filters[capture] {
             if !filter.keeps(&mut resources.selector_set.selectors[capture], &self.prompt, &frame)? {

@@ -1,5 +1,7 @@
 //! One prompt's scores: which tokens the engine is to score, and what has come back.
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -7,7 +9,7 @@ use crate::engine::score::Choices;
 use crate::engine::steer::Steered;
 use crate::engine::task::Choice;
 use crate::engine::{Fault, Plan, Score, ScoredChoice, Scoring};
-use crate::llama::{MEDIA_TOKEN, Model};
+use crate::llama::{MEDIA_TOKEN, Model, Special};
 use crate::prompt::{Columns, Continuer, Prompt, cell_text, column, missing_column};
 
 pub struct Scorer {
@@ -78,9 +80,21 @@ impl Scorer {
         self.awaited == 0
     }
 
-    pub fn finish(self) -> Score {
+    pub fn finish(mut self) -> Score {
+        // Equal choices may have been rounded differently, and must still tie.
+        let mut known = HashMap::new();
+        for choice in &mut self.score.choices {
+            (choice.logprob, choice.greedy) =
+                *known.entry(choice.token_ids.clone()).or_insert((choice.logprob, choice.greedy));
+        }
         Score { best: self.score.best_by(|choice| choice.logprob), ..self.score }
     }
+}
+
+/// The most tokens that any of a record's choices can add to its prompt. Where they meet, there may be one more.
+pub fn longest_choice(scoring: &Scoring, model: &Model, columns: &Columns) -> usize {
+    let tokens = |text: &String| model.tokenize_fragment(text, Special { add: false, parse: false }).ok();
+    texts(&scoring.choices, columns).iter().flatten().filter_map(tokens).map(|it| it.len() + 1).max().unwrap_or(0)
 }
 
 fn texts(choices: &Choices, columns: &Columns) -> Result<Vec<String>, String> {

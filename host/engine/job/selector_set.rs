@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use super::assemble::{Assembler, check_keys};
 use super::filter::FrameFilter;
-use crate::engine::pick::position_in;
+use crate::engine::patch::PatchTask;
+use crate::engine::pick::{boxed, position_in, union};
+use crate::engine::source::SourceBuilder;
 use crate::engine::steer::Steered;
 use crate::engine::step_tap::{Arguments, SiteGroup};
 use crate::engine::view::KeyTokens;
-use crate::engine::{CapturePlan, Fault, Keys, Pick, Plan, Selection, Selector, Site, Tokens};
-use crate::llama::{Memory, Model};
+use crate::engine::{
+    CapturePlan, Fault, Keys, Patching, Pick, Plan, Point, Replacement, Selection, Selector, Site, Tokens,
+};
+use crate::llama::{MEDIA_TOKEN, Memory, Model};
 use crate::prompt::Prompt;
 
 pub struct SelectorSet {
@@ -20,6 +24,8 @@ pub struct SelectorSet {
     pub targets: Vec<(usize, usize)>,
     /// The index of the capture whose selectors failed last.
     pub failed_capture: Option<usize>,
+    /// For each steering and then for the patching, what makes the prompt that it takes its rows from.
+    sources: Vec<Option<SourceBuilder>>,
 }
 
 /// The tokens of one prompt that are captured and steered.
@@ -34,13 +40,18 @@ pub struct PromptSelection {
     /// A filter for each capture whose selectors judge frames by their values.
     pub filters: Vec<Option<FrameFilter>>,
     pub steered: Vec<Steered>,
+    pub patch: Option<PatchTask>,
     /// One for each group.
     pub arguments: Vec<Arguments>,
 }
 
 impl SelectorSet {
     /// `extra` are selectors beyond the plan's own, each with its index in `selectors`.
-    pub fn new(plan: &Plan, extra: impl Iterator<Item = (usize, Box<dyn Selector>)>) -> Self {
+    pub fn new(
+        plan: &Plan,
+        (model, context): (&Model, usize),
+        extra: impl Iterator<Item = (usize, Box<dyn Selector>)>,
+    ) -> Self {
         let (mut selectors, mut groups, mut targets) = (Vec::<Vec<_>>::new(), Vec::new(), Vec::new());
         for (index, capture) in plan.captures.iter().enumerate() {
             match &capture.tokens {
@@ -65,7 +76,11 @@ impl SelectorSet {
                 selectors.push(selector);
             }
         }
-        Self { selectors, groups: groups.into(), targets, failed_capture: None }
+        let of_patch =
+            plan.patch.iter().map(|it| if let Replacement::Prompt(it) = &it.replacement { Some(it) } else { None });
+        let sources = plan.steer.iter().map(|steering| steering.source.as_ref().map(|it| &it.0)).chain(of_patch);
+        let sources = sources.map(|source| Some(SourceBuilder::new(source?, plan, model, context))).collect();
+        Self { selectors, groups: groups.into(), targets, failed_capture: None, sources }
     }
 
     pub fn choose(&mut self, plan: &Plan, model: &Model, prompt: &Arc<Prompt>) -> Result<PromptSelection, Fault> {
@@ -83,6 +98,10 @@ impl SelectorSet {
                 arguments(capture, model, prompt, &positions).inspect_err(|_| self.failed_capture = Some(index));
             let end = self.targets.partition_point(|&(capture, _)| capture <= index);
             choice.arguments.resize(end, arguments.map_err(within("capture", &capture.name))?);
+            if let Some(patching) = plan.patch.as_ref().filter(|patching| patching.capture == index) {
+                let patch = self.patch(patching, first, model, (prompt, &positions));
+                choice.patch = Some(patch.inspect_err(|_| self.failed_capture = Some(index))?);
+            }
             choice.filters.push(filter);
             choice.assemblers.push(Assembler::new(capture, &positions));
         }
@@ -95,12 +114,38 @@ impl SelectorSet {
                     steering.name
                 )));
             }
-            let (Selection { positions, generated }, _) =
-                union(selectors, prompt).map_err(within("steering", &steering.name))?;
-            choice.steered.extend(steering.at(order, prompt.record.number, positions, generated));
+            let steered = union(selectors, prompt).and_then(|(selection, _)| steering.at(order, prompt, selection));
+            let Some(mut steered) = steered.map_err(within("steering", &steering.name))? else { continue };
+            let sites = steered.interventions.iter().map(|intervention| &intervention.site);
+            check_media(sites, prompt, &steered.positions).map_err(within("steering", &steering.name))?;
+            if let Some(((_, groups), builder)) = steering.source.as_ref().zip(self.sources[order].as_mut()) {
+                let source = match steered.covers(prompt.tokens.len(), prompt.tokens.len()) {
+                    true => Err(Fault::Prompt("`from` has no rows for generated tokens".into())),
+                    false => builder.build(prompt, &steered.positions),
+                };
+                steered.take_from(source.map_err(within("steering", &steering.name))?, groups);
+            }
+            choice.steered.push(steered);
         }
         choice.reads.sort_unstable();
         Ok(choice)
+    }
+
+    /// What a prompt adds to the patching of these positions, whose metrics go to `group`.
+    fn patch(
+        &mut self,
+        plan: &Arc<Patching>,
+        group: usize,
+        model: &Model,
+        (prompt, positions): (&Prompt, &[usize]),
+    ) -> Result<PatchTask, Fault> {
+        let within = |fault| Fault::within(fault, "`patch`");
+        check_media(plan.lines.iter().map(|line| &line.site), prompt, positions).map_err(within)?;
+        let source =
+            self.sources.last_mut().and_then(Option::as_mut).map(|it| it.build(prompt, positions).map(Arc::new));
+        let named = plan.readout().map(|readout| readout.tokens(model, prompt)).transpose().map_err(within)?;
+        let source = source.transpose().map_err(within)?;
+        Ok(PatchTask { plan: plan.clone(), group, source, named: named.unwrap_or_default().into() })
     }
 
     /// Returns the selected positions in order or, for a `rows` capture, the position of each row.
@@ -134,10 +179,6 @@ impl SelectorSet {
     }
 }
 
-fn boxed(picks: &[Pick]) -> Vec<Box<dyn Selector>> {
-    picks.iter().map(|pick| Box::new(pick.clone()) as Box<dyn Selector>).collect()
-}
-
 /// What a prompt adds to a capture of these positions. Fails if a pattern lacks a key that one of them attends to.
 fn arguments(
     capture: &CapturePlan,
@@ -167,24 +208,23 @@ fn arguments(
     Ok(arguments)
 }
 
-/// Returns the union of what some selectors pick, in order, and each one's own selection.
-fn union(selectors: &mut [Box<dyn Selector>], prompt: &Arc<Prompt>) -> Result<(Selection, Vec<Selection>), Fault> {
-    let selections = selectors.iter_mut().map(|selector| selector.select(prompt)).collect::<Result<Vec<_>, _>>()?;
-    let mut positions: Vec<_> = selections.iter().flat_map(|selection| &selection.positions).copied().collect();
-    if let Some(beyond) = positions.iter().find(|&&position| position >= prompt.tokens.len()) {
-        return Err(Fault::part(format!(
-            "a selector picked position {beyond} of a prompt of {} tokens",
-            prompt.tokens.len()
-        )));
+/// Fails if the embedding of a media token is to be changed. That is an input of the graph, which no pass computes.
+fn check_media<'a>(
+    mut sites: impl Iterator<Item = &'a Site>,
+    prompt: &Prompt,
+    positions: &[usize],
+) -> Result<(), Fault> {
+    let is_embedding = |Site { label, .. }: &Site| {
+        matches!((label.point, label.layer), (Some(Point::Embed), _) | (Some(Point::ResidPre), Some(0)))
+    };
+    match sites.any(is_embedding) && positions.iter().any(|&position| prompt.tokens[position] == MEDIA_TOKEN) {
+        true => Err(Fault::Prompt(
+            "the embedding of an image or a sound cannot be changed; select other tokens or layers".into(),
+        )),
+        false => Ok(()),
     }
-    positions.sort_unstable();
-    positions.dedup();
-    Ok((Selection { positions, generated: selections.iter().any(|selection| selection.generated) }, selections))
 }
 
 fn within(kind: &str, name: &str) -> impl FnOnce(Fault) -> Fault {
-    move |fault| match fault {
-        Fault::Prompt(message) => Fault::Prompt(format!("{kind} `{name}`: {message}")),
-        broken => broken,
-    }
+    move |fault| fault.within(&format!("{kind} `{name}`"))
 }

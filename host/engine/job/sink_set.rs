@@ -1,7 +1,9 @@
 //! Gives finished prompts to a job's sinks, and counts them.
 
+use std::collections::BTreeMap;
+
 use super::prompt_state::{JobResources, PromptState, spill_fault};
-use crate::engine::{Drafted, Fault, Frame, Outcome, ScoreSums, Sink, Usage};
+use crate::engine::{Drafted, Fault, Frame, Outcome, Reconstruction, ScoreSums, Sink, Usage};
 
 /// What a job has handed to its sinks.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -20,6 +22,9 @@ pub struct Totals {
     pub frames: Vec<u64>,
     /// The sums of the prompts' scores, if they have any.
     pub scores: Option<ScoreSums>,
+    /// How well SAEs have reconstructed their rows, by the name of the capture. A prompt counts as soon as it has
+    /// succeeded, even if it waits for earlier ones.
+    pub reconstructions: BTreeMap<String, Reconstruction>,
 }
 
 impl Totals {

@@ -5,10 +5,10 @@ mod head;
 mod sae;
 mod top;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::head::Head;
+use self::sae::FIT_VALUES;
 pub use self::sae::Reconstruction;
 pub(crate) use self::sae::{Activation, Normalisation, Sae};
 pub(super) use self::top::keep_largest;
@@ -32,7 +32,7 @@ enum Kind {
     Logits { head: Head, log_softmax: bool },
     Attribution { head: Head, residual: Site },
     Project { matrix: Matrix, biases: Vec<f32> },
-    Sae { sae: Arc<Sae>, centres: bool, capture: String },
+    Sae { sae: Arc<Sae>, centres: bool },
 }
 
 /// Which of a read-out's values are kept.
@@ -90,9 +90,8 @@ impl Readout {
         Self::new(Kind::Project { matrix, biases }, Kept::All)
     }
 
-    /// `capture` is the name under which the reconstruction is counted.
-    pub fn sae(sae: Arc<Sae>, centres: bool, capture: &str, kept: Kept) -> Result<Self, String> {
-        Self::new(Kind::Sae { sae, centres, capture: capture.to_owned() }, kept)
+    pub fn sae(sae: Arc<Sae>, centres: bool, kept: Kept) -> Result<Self, String> {
+        Self::new(Kind::Sae { sae, centres }, kept)
     }
 
     fn new(kind: Kind, kept: Kept) -> Result<Self, String> {
@@ -157,12 +156,12 @@ impl Readout {
         tokens.iter().map(id).collect()
     }
 
-    pub(super) fn apply(
-        &self,
-        session: &Session,
-        block: Block,
-        reconstructions: &mut BTreeMap<String, Reconstruction>,
-    ) -> Result<Results, Error> {
+    /// The number of values for each row that follow a reading's own, and that are for [`Reconstruction::count`].
+    pub(super) fn fit_width(&self) -> usize {
+        if let Kind::Sae { .. } = *self.kind { FIT_VALUES + self.input_width() } else { 0 }
+    }
+
+    pub(super) fn apply(&self, session: &Session, block: Block) -> Result<Results, Error> {
         match (&*self.kind, &self.kept) {
             (Kind::Logits { head, log_softmax: false }, Kept::Tokens(_)) => head.named_logits(block, false),
             (Kind::Attribution { head, .. }, _) => head.named_logits(block, true),
@@ -179,17 +178,16 @@ impl Readout {
             (Kind::Project { biases, .. }, _) => {
                 Ok(self.multiply(session, &block, |_, products| super::chain::add(products, 1.0, biases))?.0)
             }
-            (Kind::Sae { sae, centres, capture }, _) => {
+            (Kind::Sae { sae, centres }, _) => {
                 let (inputs, scalings) = sae.prepare(block.rows, *centres);
                 let encode = |row: usize, features: &mut [f32]| {
                     sae.activate(features);
                     sae.judge(&inputs[row * block.width..][..block.width], scalings[row], features)
                 };
-                let (results, fits) = self.multiply(session, &block, encode)?;
-                let (sums, rows_each) =
-                    (reconstructions.entry(capture.clone()).or_default(), fits.len() / results.len());
+                let (mut results, fits) = self.multiply(session, &block, encode)?;
+                let rows_each = fits.len() / results.len();
                 for (row, (input, fit)) in inputs.chunks(block.width).zip(fits).enumerate() {
-                    block.requests[row / rows_each].iter().for_each(|_| sums.count(input, fit));
+                    results[row / rows_each].iter_mut().for_each(|result| result.extend(fit.iter().chain(input)));
                 }
                 Ok(results)
             }

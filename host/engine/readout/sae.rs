@@ -45,12 +45,8 @@ pub(crate) enum Normalisation {
 /// The factor and the offset that undo a row's normalisation.
 pub(super) type Scaling = (f32, f32);
 
-/// How one row was reconstructed.
-#[derive(Clone, Copy)]
-pub(super) struct Fit {
-    active: usize,
-    squared_error: f32,
-}
+/// A row's fit is its number of active features, and the squared error of its reconstruction.
+pub(super) const FIT_VALUES: usize = 2;
 
 impl Sae {
     /// Turns rows into what the encoder takes. Returns the rows that are to be reconstructed, and each one's scaling.
@@ -102,14 +98,14 @@ impl Sae {
     }
 
     /// Decodes a row's features, of which few are active, and compares the result with the row.
-    pub(super) fn judge(&self, input: &[f32], (factor, offset): Scaling, features: &[f32]) -> Fit {
+    pub(super) fn judge(&self, input: &[f32], (factor, offset): Scaling, features: &[f32]) -> [f32; FIT_VALUES] {
         let (mut decoded, mut active) = (self.decoder_bias.clone(), 0);
         for (&feature, row) in features.iter().zip(self.decoder.chunks(input.len())).filter(|(it, _)| **it != 0.0) {
             add(&mut decoded, feature, row);
             active += 1;
         }
         decoded.iter_mut().zip(input).for_each(|(value, input)| *value = *value * factor + offset - input);
-        Fit { active, squared_error: dot(&decoded, &decoded) }
+        [active as f32, dot(&decoded, &decoded)]
     }
 }
 
@@ -119,7 +115,7 @@ impl std::fmt::Debug for Sae {
     }
 }
 
-/// Sums over the rows that an SAE has encoded, from which its L0 and its explained variance follow.
+/// Sums over the selected rows of the prompts that succeeded, from which an SAE's L0 and explained variance follow.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reconstruction {
     rows: u64,
@@ -143,7 +139,9 @@ impl Reconstruction {
         (variance > 1e-5 * self.squared_norm).then(|| 1.0 - self.squared_error / variance)
     }
 
-    pub(super) fn count(&mut self, row: &[f32], Fit { active, squared_error }: Fit) {
+    /// Takes a row's fit, followed by the row.
+    pub(in crate::engine) fn count(&mut self, fit_and_row: &[f32]) {
+        let Some((&[active, squared_error], row)) = fit_and_row.split_first_chunk::<FIT_VALUES>() else { return };
         let squared_norm = dot(row, row);
         if squared_error.is_finite() && squared_norm.is_finite() {
             (self.rows, self.active) = (self.rows + 1, self.active + active as u64);

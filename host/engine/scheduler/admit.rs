@@ -30,7 +30,8 @@ impl Scheduler {
     pub(super) fn admit(&mut self, builder: &StepBuilder) -> bool {
         self.waiting.retain(|_, queue| !queue.is_empty());
         self.starved.take_if(|job| builder.turn.jobs.contains(job));
-        let jobs = self.waiting.keys().copied().filter(|job| builder.turn.jobs.contains(job));
+        let is_due = |next: &&Sequence| builder.turn.jobs.contains(&next.id.job) && builder.turn.entry == next.entry;
+        let jobs = self.waiting.values().filter_map(VecDeque::front).filter(is_due).map(|next| next.id.job);
         let Some(job) = jobs.min_by_key(|&job| (builder.is_full_for(job), self.held_by(job))) else { return false };
         // Room that comes free is left for a job with fewer slots whose turn is yet to come.
         if self.starved.is_some_and(|starved| self.held_by(starved) < self.held_by(job)) {
@@ -44,6 +45,7 @@ impl Scheduler {
         admitted
     }
 
+    #[expect(clippy::result_large_err, reason = "the sequence goes back into its queue")]
     fn assign_slot(&mut self, sequence: Sequence, builder: &StepBuilder) -> Result<(), Sequence> {
         let is_full = builder.is_full_for(sequence.id.job);
         loop {

@@ -11,7 +11,7 @@ fn id(prompt: u64) -> SequenceId {
 /// A sequence whose tokens all equal its number, so that it shares no prefix with another.
 fn sequence(prompt: u64, length: usize, generates: bool) -> Sequence {
     let (tokens, hashes, blocks) = (vec![prompt as Token; length], Vec::new(), Vec::new());
-    Sequence { id: id(prompt), tokens, hashes, blocks, wanted_from: 0, depth: Depth(0), generates }
+    Sequence { id: id(prompt), tokens, hashes, blocks, wanted_from: 0, entry: 0, depth: Depth(0), generates }
 }
 
 fn with(capacity: Capacity, sequences: impl IntoIterator<Item = Sequence>) -> Scheduler {

@@ -11,7 +11,8 @@
 //! - A sequence gets each position from its first wanted one exactly once, in order.
 //! - A row is shared only by sequences with the same tokens and hashes up to it.
 //! - A block, which is an image or a sound or an encoder's whole prompt, is computed in one step, and never cut.
-//! - Cached tokens are reused only by a sequence that is no deeper than they were computed.
+//! - Cached tokens are reused only by a sequence that is no deeper than they were computed, and enters no lower.
+//! - All rows of a step enter at the same layer.
 //! - The cache never overflows. When it is full the youngest sequence is evicted and later
 //!   recomputed, so the oldest always advances.
 //! - A paused job gets no rows, and gives up its slots and cells to whoever needs them.
@@ -137,7 +138,7 @@ pub struct Scheduler {
     paused: BTreeSet<u64>,
     /// The job that found no slot or no cells in its last turn.
     starved: Option<u64>,
-    last_turn: Option<Depth>,
+    last_turn: Option<(Depth, usize)>,
     edits: Vec<CacheEdit>,
 }
 
@@ -215,7 +216,7 @@ impl Scheduler {
             spans: Vec::new(),
             depth: Depth(0),
         };
-        self.last_turn = Some(turn.depth);
+        self.last_turn = Some((turn.depth, turn.entry));
         self.rebalance(&turn);
         let mut builder = StepBuilder { step, tree: HashMap::new(), turn, taken: HashMap::new() };
         let mut index = 0;
@@ -277,10 +278,10 @@ impl Scheduler {
 
     /// Adds as many of a running sequence's tokens to the step as fit. Returns its index, which evictions may change.
     fn feed(&mut self, mut index: usize, builder: &mut StepBuilder) -> usize {
-        let Sequence { id, wanted_from, depth, .. } = self.running[index].sequence;
+        let Sequence { id, wanted_from, entry, depth, .. } = self.running[index].sequence;
         let mut span =
             Span { id, slot: self.running[index].slot, start: wanted_from, rows: Vec::new(), draft: Vec::new() };
-        while builder.turn.jobs.contains(&id.job) {
+        while builder.turn.jobs.contains(&id.job) && builder.turn.entry == entry {
             let member = &self.running[index];
             let is_full = match builder.turn.is_paced && member.is_streaming() {
                 true => builder.step.rows.len() >= self.capacity.rows,

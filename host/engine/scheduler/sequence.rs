@@ -20,6 +20,8 @@ pub struct Sequence {
     pub blocks: Vec<Range<usize>>,
     /// The first position whose row has yet to be reported.
     pub wanted_from: usize,
+    /// The layer at which its rows enter the model. Its cells hold nothing of the layers below.
+    pub entry: usize,
     pub depth: Depth,
     /// Whether generated tokens will be appended to it.
     pub generates: bool,
@@ -65,7 +67,7 @@ impl RunningSequence {
 
     /// How many of this one's cached tokens `other` can start from.
     pub fn reusable_by(&self, other: &Sequence) -> usize {
-        let is_usable = self.sequence.depth >= other.depth && !self.has_slid;
+        let is_usable = self.sequence.entry <= other.entry && self.sequence.depth >= other.depth && !self.has_slid;
         let limit = if is_usable { self.cached.min(other.wanted_from) } else { 0 };
         other.block(self.sequence.keys(0).zip(other.keys(0)).take(limit).take_while(|(a, b)| a == b).count()).start
     }

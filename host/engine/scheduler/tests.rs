@@ -10,8 +10,8 @@ use super::*;
 
 const BLOCK: usize = 3;
 
-/// A cached token: its identity, its token, and how deep it is valid.
-type Cached = (usize, Key, Depth);
+/// A cached token: its identity, its token, how deep it is valid, and from which layer on.
+type Cached = (usize, Key, Depth, usize);
 
 #[derive(Default)]
 struct Simulation {
@@ -43,6 +43,8 @@ impl Simulation {
         assert!(
             step.rows.len() < capacity.rows + block + step.spans.iter().map(|span| span.draft.len()).sum::<usize>()
         );
+        let ids = step.owners.iter().map(|(id, _)| id).chain(step.spans.iter().map(|span| &span.id));
+        assert_eq!(HashSet::<usize>::from_iter(ids.map(|id| cases[id.prompt as usize].sequence.entry)).len(), 1);
         let mut computed = Vec::new();
         for (index, (row, &(owner, position))) in step.rows.iter().zip(&step.owners).enumerate() {
             let owner = &cases[owner.prompt as usize].sequence;
@@ -57,7 +59,9 @@ impl Simulation {
             let depth = cells.last().map_or(step.depth, |cell| cell.2.min(step.depth));
             self.rows += 1;
             assert_eq!(cells.len(), position);
-            cells.push((self.rows, (row.token, owner.hashes.get(position).copied().unwrap_or(0)), depth));
+            assert!(cells.iter().all(|cell| cell.3 <= owner.entry), "a row attends to a layer that was left out");
+            let hash = owner.hashes.get(position).or(owner.hashes.last()).copied().unwrap_or(0);
+            cells.push((self.rows, (row.token, hash), depth, owner.entry));
             self.slid.extend(row.sequences.iter().filter(|_| cells.len() >= capacity.window));
             self.slots.extend(row.sequences.iter().map(|&slot| (slot, cells.clone())));
             computed.push((cells.iter().map(|cell| cell.1).collect(), depth));
@@ -147,7 +151,16 @@ fn check(mut capacity: Capacity, cases: &[Case], restart_at: Option<usize>, paus
 }
 
 fn plain(id: SequenceId, tokens: Vec<Token>) -> Sequence {
-    Sequence { id, tokens, hashes: Vec::new(), blocks: Vec::new(), wanted_from: 0, depth: Depth(0), generates: false }
+    Sequence {
+        id,
+        tokens,
+        hashes: Vec::new(),
+        blocks: Vec::new(),
+        wanted_from: 0,
+        entry: 0,
+        depth: Depth(0),
+        generates: false,
+    }
 }
 
 fn cases() -> impl Strategy<Value = Vec<Case>> {
@@ -176,6 +189,20 @@ fn cases() -> impl Strategy<Value = Vec<Case>> {
     })
 }
 
+/// Cases of which each is under one of a few interventions at some positions, and enters at one of a few layers.
+fn patched_cases() -> impl Strategy<Value = Vec<Case>> {
+    let hash = prop_oneof![6 => Just(0), 1 => 1..3u64];
+    (cases(), vec((vec(hash, 13), 0..3usize), 30)).prop_map(|(mut cases, patches)| {
+        for (Case { sequence, .. }, (hashes, entry)) in cases.iter_mut().zip(patches) {
+            sequence.entry = entry;
+            if sequence.blocks.is_empty() {
+                sequence.hashes = hashes;
+            }
+        }
+        cases
+    })
+}
+
 /// An encoder's prompt, which is one block.
 fn whole(sequence: Sequence) -> Sequence {
     Sequence { blocks: Vec::from_iter(std::iter::once(0..sequence.tokens.len())), generates: false, ..sequence }
@@ -194,6 +221,19 @@ proptest! {
     ) {
         let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
         check(Capacity { rows, slots, cells: longest + spare, share, window }, &cases, restart_at, &pauses);
+    }
+
+    /// `check` holds each row to its own sequence's hashes, at its position and at all before it.
+    #[test]
+    fn no_row_is_shared_between_interventions_or_with_a_run_that_enters_lower(
+        cases in patched_cases(),
+        (rows, slots, window) in (1..40usize, 1..12usize, 2..40usize),
+        spare in prop_oneof![0..8usize, 0..300usize],
+        restart_at in proptest::option::of(0..20usize),
+        pauses in vec(proptest::collection::btree_set(0..3u64, 0..3), 0..40),
+    ) {
+        let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
+        check(Capacity { rows, slots, cells: longest + spare, share: true, window }, &cases, restart_at, &pauses);
     }
 
     #[test]

@@ -1,14 +1,16 @@
 //! Which jobs a step is for, and how many rows each may have.
 //!
-//! A pass runs to its deepest row. So only jobs of one depth share a step, and the depths take turns.
+//! A pass runs to its deepest row. So only jobs of one depth share a step, and the depths take turns. The same holds for the
+//! layer at which a pass enters, which for a job is that of its oldest sequence that has work.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Scheduler;
+use super::{Scheduler, Sequence};
 use crate::engine::site::Depth;
 
 pub(super) struct Turn {
     pub depth: Depth,
+    pub entry: usize,
     pub jobs: BTreeSet<u64>,
     /// The most rows for all its jobs together.
     pub rows: usize,
@@ -25,6 +27,7 @@ struct JobDemand {
     /// The number of its sequences that are generating.
     streams: usize,
     depth: Depth,
+    entry: usize,
 }
 
 impl Scheduler {
@@ -34,21 +37,24 @@ impl Scheduler {
     pub(super) fn turns(&self, pace: impl Fn(Depth) -> usize) -> Vec<Turn> {
         let demands = self.demands();
         let keeps_streams_going = demands.len() > 1 && demands.values().any(|demand| demand.streams > 0);
-        let turn = |depth: Depth| {
-            let jobs = Vec::from_iter(demands.iter().filter(|(_, demand)| demand.depth == depth));
+        let turn = |(depth, entry): (Depth, usize)| {
+            let jobs =
+                Vec::from_iter(demands.iter().filter(|(_, demand)| (demand.depth, demand.entry) == (depth, entry)));
             let streams = jobs.iter().map(|(_, demand)| demand.streams).sum();
             let paced = if keeps_streams_going { pace(depth).max(1).saturating_add(streams) } else { usize::MAX };
             let rows = self.capacity.rows.min(paced);
             let share = share(jobs.iter().map(|(_, demand)| demand.rows).collect(), rows);
             Turn {
                 depth,
+                entry,
                 jobs: jobs.iter().map(|(job, _)| **job).collect(),
                 rows,
                 share,
                 is_paced: rows < self.capacity.rows,
             }
         };
-        let mut depths = Vec::from_iter(BTreeSet::from_iter(demands.values().map(|demand| demand.depth)));
+        let mut depths =
+            Vec::from_iter(BTreeSet::from_iter(demands.values().map(|demand| (demand.depth, demand.entry))));
         let served = depths.partition_point(|&depth| Some(depth) <= self.last_turn);
         depths.rotate_left(served);
         depths.into_iter().map(turn).collect()
@@ -61,8 +67,8 @@ impl Scheduler {
         let mut demands = BTreeMap::new();
         for (sequence, fed, is_streaming) in member.chain(waiting.map(|it| (it, 0, false))) {
             if fed < sequence.tokens.len() && !self.is_paused(sequence.id.job) {
-                let demand =
-                    demands.entry(sequence.id.job).or_insert(JobDemand { rows: 0, streams: 0, depth: sequence.depth });
+                let Sequence { depth, entry, .. } = *sequence;
+                let demand = demands.entry(sequence.id.job).or_insert(JobDemand { rows: 0, streams: 0, depth, entry });
                 demand.rows += sequence.tokens.len() - fed;
                 demand.streams += usize::from(is_streaming);
                 demand.depth = demand.depth.max(sequence.depth);

@@ -21,9 +21,9 @@ const HOOKS: [(&str, Point); 14] = [
 ];
 
 pub struct Input {
-    point: Point,
-    layer: usize,
-    head: Option<usize>,
+    pub point: Point,
+    pub layer: usize,
+    pub head: Option<usize>,
 }
 
 impl Input {
@@ -42,7 +42,7 @@ impl Input {
             (list.ends_with("layers") || list.ends_with(".h")).then_some((Point::ResidPost, layer.parse().ok()?))
         };
         let (point, layer) = of_block().or_else(of_module).ok_or_else(|| {
-            format!("it was trained on `{name}`, which is none of tapline's points. If you know that a `tensor` has those rows, remove the hook's name from a copy of cfg.json")
+            format!("it was trained on `{name}`, which is none of tapline's points. If you know that a `tensor` has those rows, remove the hook's name and layer from a copy of cfg.json")
         })?;
         Ok(Self { point, layer, head })
     }

@@ -61,7 +61,7 @@ pub fn read(name: &str, files: &[PathBuf], model: &Model) -> Result<Trained, Str
     }
     let features = settings.features(&mut tensors)?;
     let sae = tensors.into_sae(model, features, settings.flag("apply_b_dec_to_input", true)?, normalisation)?;
-    Ok(Trained { sae: Arc::new(sae), input, was_centred: settings.was_centred(name) })
+    Ok(Trained { sae: Arc::new(sae), input, was_centred: settings.was_centred(name)? })
 }
 
 impl Settings {
@@ -96,7 +96,11 @@ impl Settings {
 
     fn input(&self) -> Result<Option<Input>, String> {
         let head = self.get(&["hook_head_index", "hook_point_head_index"]).as_u64().map(|head| head as usize);
-        self.get(&["hook_name", "hook_point"]).as_str().map(|name| Input::of_hook(name, head)).transpose()
+        match (self.get(&["hook_name", "hook_point"]), self.get(&["hook_layer", "hook_point_layer"])) {
+            (Json::String(name), _) => Input::of_hook(name, head).map(Some),
+            (Json::Null, Json::Null) => Ok(None),
+            (name, _) => Err(format!("its `hook_name` is {name}, and must name the hook that it was trained on")),
+        }
     }
 
     fn normalisation(&self) -> Result<Normalisation, String> {
@@ -138,6 +142,7 @@ impl Settings {
                 )
             }
             _ if is_top_k => return Err(format!("a `{architecture}` SAE with TopK is not implemented")),
+            _ if !self.0["k"].is_null() => return Err(format!("it has a `k`, but is a `{architecture}` SAE")),
             "jumprelu" => Activation::JumpRelu { thresholds: tensors.of_features("threshold")? },
             "gated" => Activation::Gated {
                 factors: tensors.of_features("r_mag")?.into_iter().map(f32::exp).collect(),
@@ -148,11 +153,11 @@ impl Settings {
         Ok((bias, activation))
     }
 
-    fn was_centred(&self, name: &str) -> bool {
+    fn was_centred(&self, name: &str) -> Result<bool, String> {
         // Only the first versions write `hook_point`, and they always let TransformerLens process the weights.
         let is_known =
             CENTRED.iter().any(|release| name.contains(release) || name.contains(&release.replace('/', "--")))
                 || self.0["hook_point"].is_string() && self.0["model_name"] == "gpt2-small";
-        self.get(&["model_from_pretrained_kwargs"])["center_writing_weights"].as_bool().unwrap_or(is_known)
+        Self(self.get(&["model_from_pretrained_kwargs"]).clone()).flag("center_writing_weights", is_known)
     }
 }

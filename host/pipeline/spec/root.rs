@@ -10,6 +10,7 @@ use super::generate::GenerateSpec;
 use super::lenient::{List, Named, Opt, or_default};
 use super::model::ModelSpec;
 use super::output::OutputSpec;
+use super::patch::PatchSpec;
 use super::plugins::PluginSpec;
 use super::prompts::PromptsSpec;
 use super::score::ScoreSpec;
@@ -45,6 +46,8 @@ pub struct Spec {
     /// Changes to the rows of chosen tokens, by name. They apply in this order.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "IndexMap::is_empty")]
     pub steer: Named<SteerSpec>,
+    /// A grid of interventions, each of which is tried alone and measured.
+    pub patch: Opt<PatchSpec>,
     /// WebAssembly plugins, by the names under which they are used.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "IndexMap::is_empty")]
     pub plugins: Named<PluginSpec>,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use indexmap::IndexMap;
 
 use crate::engine::{Job, JobError, Outcome, Sink, Stats, Totals};
-use crate::output::{CaptureInfo, Checkpoint, Journal, Manifest, Reader, RunFolder, Writer};
+use crate::output::{CaptureInfo, Checkpoint, Journal, Manifest, MeanSums, Reader, RunFolder, Writer};
 use crate::pipeline::Pipeline;
 use crate::runner::Error;
 
@@ -112,6 +112,7 @@ impl<'a> Checkpointer<'a> {
             first_tokens: Duration::try_from_secs_f64(first_tokens).unwrap_or_default(),
             draft: counts.draft,
             scores: counts.scores,
+            reconstructions: counts.reconstructions.clone(),
             frames: captures.values().map(|info| info.shape[0]).collect(),
         });
         let next = self.start.manifest.first_prompt() + counts.prompts;
@@ -143,12 +144,23 @@ impl<'a> Checkpointer<'a> {
             lengths,
             journal,
             window_end: job.chunk_end(),
+            mean: self.start.mean.clone(),
         })?;
         self.journal.iter_mut().filter(|_| journal == 0).try_for_each(Journal::clear)?;
         self.saved.in_files = job.totals().prompts - job.totals().failed;
         self.saved.in_checkpoint = self.saved.in_files + job.saved_waiting();
         self.saved.has_progress |= self.saved.in_checkpoint > 0;
         self.last_save = Instant::now();
+        Ok(())
+    }
+
+    /// Records how far the first pass of `patch: {from: mean}` has got, unless checkpoints are off.
+    pub fn save_mean(&mut self, sums: &MeanSums) -> Result<(), Error> {
+        if self.interval.is_some() {
+            self.start.mean = Some(sums.clone());
+            self.folder.write_checkpoint(&self.start)?;
+            self.saved.has_progress = true;
+        }
         Ok(())
     }
 

@@ -25,6 +25,10 @@ impl Run<'_> {
         checkpointer: &mut Checkpointer,
         total: u64,
     ) -> Result<Decoded, Error> {
+        let (sums, cancel) = (checkpointer.start.mean.clone().unwrap_or_default(), &self.options.cancel);
+        let mut save = |sums: &_| checkpointer.save_mean(sums);
+        self.prepared.resolved.plan =
+            self.runner.plan_with_means((&self.prepared, &self.input), sums, cancel, &mut save)?;
         let before = checkpointer.start.manifest.counts.clone();
         let (sample, sampled) =
             Sample::new(&self.prepared.resolved.plan, self.options.verify, total.saturating_sub(before.prompts));

@@ -39,7 +39,10 @@ impl Run<'_> {
         }
         let Some(mut start) = folder.checkpoint()? else {
             let manifest = self.empty_manifest(shard);
-            return Ok((Checkpoint { manifest, lengths: Vec::new(), journal: 0, window_end: None }, Saved::default()));
+            return Ok((
+                Checkpoint { manifest, lengths: Vec::new(), journal: 0, window_end: None, mean: None },
+                Saved::default(),
+            ));
         };
         self.require_same_run(folder.path(), &start.manifest)?;
         start.manifest.pipeline = self.prepared.resolved.record.clone();

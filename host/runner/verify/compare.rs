@@ -90,9 +90,8 @@ impl Comparison<'_> {
         let capture = &self.plan.captures[frame.capture];
         let rows = frame.values.chunks(capture.width()).zip(twin.values.chunks(capture.width()));
         for ((row, twin), site) in rows.zip(capture.sites.iter()) {
-            // A read-out, a unit or a key may rightly be near 0, where a relative error means nothing.
-            let least =
-                if site.readout().is_some() || site.units().is_some() || site.keys().is_some() { 1.0 } else { 1e-15 };
+            // Near 0 a relative error means nothing.
+            let least = if site.is_reduced() { 1.0 } else { 1e-15 };
             if self.is_worst(row, twin, least) {
                 self.verified.worst_at = Some(format!("{}, {}", self.place(number, frame), site.label));
             }

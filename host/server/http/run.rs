@@ -105,7 +105,7 @@ fn describe(info: &CaptureInfo, frames: Value) -> Value {
     let mut described =
         json!({"shape": [frames, info.shape[1], info.shape[2]], "rows": info.rows, "dtype": info.dtype});
     let stored = json!(info);
-    for key in ["heads", "units", "keys", "readout", "top"].into_iter().filter(|key| !stored[key].is_null()) {
+    for key in ["heads", "units", "keys", "readout", "top", "patch"].into_iter().filter(|key| !stored[key].is_null()) {
         described[key] = stored[key].clone();
     }
     described

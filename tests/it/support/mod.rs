@@ -218,6 +218,15 @@ impl Work {
         }
     }
 
+    /// Starts or resumes the run `folder`, and kills it once its checkpoint is as wanted.
+    pub fn kill_when(&self, pipeline: &str, folder: &str, is_wanted: impl Fn(&Json) -> bool) {
+        let mut command = self.command(&["run", pipeline, "--out", folder, "--resume"]);
+        let mut child =
+            command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
+        self.checkpoint(folder, is_wanted);
+        child.kill().and(child.wait()).unwrap();
+    }
+
     pub fn open(&self, folder: &str) -> Run {
         Run { dir: self.path(folder), _work: self.dir.clone() }
     }

@@ -64,5 +64,8 @@ fn finish(
     let guessed = if sizes.layers == layers_of_27b { sizes.width / sizes.heads } else { sizes.head };
     let correction = (guessed as f64 / config.number("query_pre_attn_scalar", None)?).sqrt() as f32;
     layout.change(queries, |tensor| tensor.map(move |value| value * correction));
+    if correction != 1.0 {
+        layout.other_metadata.push((crate::llama::QUERY_FACTOR_KEY, crate::llama::gguf::Value::F32(correction)));
+    }
     Ok(())
 }

@@ -17,10 +17,10 @@ pub fn adapt_plan(revision: &Revision, plan: &mut Plan) -> Result<(), ApiError> 
     if !revision.prepared.pipeline.variants().by_name.is_empty() || revision.prepared.pipeline.variants().count() > 1 {
         return Err(ApiError::field("model", "names a pipeline that makes several prompts of each row"));
     }
-    if plan.score.is_some() {
+    if plan.score.is_some() || plan.patch.is_some() {
         return Err(ApiError::field(
             "model",
-            "names a pipeline with `score`, whose results only its `run` route returns",
+            "names a pipeline with `score` or `patch`, whose results only its `run` route returns",
         ));
     }
     if plan.prompts.window.is_some() {

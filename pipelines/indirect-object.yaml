@@ -1,0 +1,14 @@
+# Finds the heads of GPT-2's indirect-object circuit (Wang et al., 2022). `tapline report` draws both grids.
+model: {source: hf:openai-community/gpt2, weights: f32}
+prompts:
+  file: data/names.csv
+  # The corrupted prompt repeats the other name, so the model answers with the wrong one.
+  template: "<|endoftext|>{{ corrupt }}"
+capture:
+  # What each head writes directly to the two names' logits.
+  credit: {point: head_out, layers: all, readout: {attribution: {of: [" {{ right }}", " {{ wrong }}"]}}}
+patch:
+  # One head at a time gets its output from the clean prompt.
+  from: {template: "<|endoftext|>{{ clean }}"}
+  each: head
+  metric: {logit_diff: [" {{ right }}", " {{ wrong }}"]}
