@@ -72,7 +72,8 @@ fn write_checkpoint(folder: &Path, width: usize, neurons: usize) {
     file.set_len((8 + header.len() + end) as u64).unwrap();
 
     let config = json!({"model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": width, "num_hidden_layers": 2,
-        "intermediate_size": neurons, "num_attention_heads": width / 128, "num_key_value_heads": 8});
+        "intermediate_size": neurons, "num_attention_heads": width / 128, "num_key_value_heads": 8,
+        "max_position_embeddings": 8192});
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
     for name in ["tokenizer.json", "tokenizer_config.json"] {
         let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/tiny-llama3");

@@ -9,6 +9,7 @@ mod harness;
 mod host;
 mod import;
 mod memory;
+mod patching;
 mod peers;
 mod plugins;
 mod python;
@@ -57,6 +58,7 @@ enum Name {
     Neighbours,
     Choices,
     Lens,
+    Patching,
     Python,
     Start,
     Scale,
@@ -86,6 +88,7 @@ fn main() {
             Name::OneStream => generation::one_stream(&bench),
             Name::Choices => readouts::choices(&bench),
             Name::Lens => readouts::lens(&bench),
+            Name::Patching => patching::grids(&bench),
             Name::Python => python::against_the_command(&bench),
             Name::Start => capture::start(&bench),
             Name::Scale => scale::scale(&bench),

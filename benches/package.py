@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
 import tapline
 
 request = json.loads(Path(sys.argv[1]).read_text())

@@ -31,7 +31,9 @@ ENCODER_POINTS = ["embed", "resid_pre", "resid_post"]
 POINTS = ["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm", "logits"]
 # The points inside attention and the MLP, the read-outs and the scores.
 INNER = "inner"
-EVERYTHING = [*POINTS, INNER]
+# Steering and patching.
+CHANGES = "changes"
+EVERYTHING = [*POINTS, INNER, CHANGES]
 MARKERS = "<!-- make model-table: begin -->", "<!-- make model-table: end -->"
 
 
@@ -91,7 +93,7 @@ def pipeline(case: Case, source: str, prompts: list[list[int]], points: list[str
 
 
 def run(tapline: str, keys: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
-    """Writes `folder/run`, and returns its results."""
+    """Writes `folder/run`, and returns its results. A sweep has none."""
     (folder / "pipeline.yaml").write_text(json.dumps(keys, ensure_ascii=False))
     for earlier in ("run", "run.partial"):
         shutil.rmtree(folder / earlier, ignore_errors=True)
@@ -101,7 +103,8 @@ def run(tapline: str, keys: dict[str, Any], folder: Path) -> list[dict[str, Any]
         done = subprocess.run(command, env=os.environ | {"TAPLINE_CACHE": cache}, capture_output=True, text=True)
     if done.returncode != 0:
         raise MismatchError(f"exit status {done.returncode}: {' '.join(done.stderr.splitlines()[-6:])}")
-    return [json.loads(line) for line in (folder / "run/results.jsonl").read_text().split("\n")[:-1]]
+    lines = [] if "sweep" in keys else (folder / "run/results.jsonl").read_text().split("\n")[:-1]
+    return [json.loads(line) for line in lines]
 
 
 def check_controls(found: Any, expected: Any, bound: float) -> None:
@@ -151,6 +154,8 @@ def check(
         check_controls(found["resid_post"], expected["resid_post"], bound)
     if "logits" in points and worst["logits"] <= bound:
         check_answers(results, expected["logits"], bound)
+    if not isinstance(case, Random) and case.is_large:
+        return worst
     if INNER in wanted:
         keys["capture"] = family_inner.captures(expected, "prompt" if case.is_encoder else "all")
         results = run(tapline, keys if case.is_encoder else keys | {"score": {"prompt": True}}, folder)
@@ -159,6 +164,12 @@ def check(
         worst |= family_inner.compare(folder / "run", expected, bound)
         if not case.is_encoder:
             worst["score"] = family_inner.score_error(results, expected["logits"])
+    # LongRoPE's factors depend on the context here, and on each prompt's length in Transformers.
+    if CHANGES in wanted and not case.is_encoder and "longrope" not in repr(case):
+        reference()
+        import family_changes
+
+        worst |= family_changes.compare(source, {"model": keys["model"]}, folder, lambda it: run(tapline, it, folder))
     return worst
 
 

@@ -41,6 +41,8 @@ class Trained:
     repository: str
     is_encoder: bool = False
     is_parallel: bool = False
+    # It is imported only once, for the points on the residual stream and the logits.
+    is_large: bool = False
 
 
 Case = Random | Trained
@@ -263,7 +265,7 @@ TRAINED: dict[str, Trained] = {
     "minilm": Trained("BERT", "sentence-transformers/all-MiniLM-L12-v2", is_encoder=True),
     "e5-small": Trained("BERT", "intfloat/e5-small-v2", is_encoder=True),
     "roberta-base": Trained("RoBERTa", "FacebookAI/roberta-base", is_encoder=True),
-    "smollm3-3b": Trained("SmolLM3", "HuggingFaceTB/SmolLM3-3B"),
+    "smollm3-3b": Trained("SmolLM3", "HuggingFaceTB/SmolLM3-3B", is_large=True),
 }
 
 TEXTS = [

@@ -87,15 +87,19 @@ def token_ids(repository: str, texts: list[str]) -> list[list[int]]:
     return [tokenizer(text).input_ids for text in texts]
 
 
-def rows(source: str, is_encoder: bool, sequences: list[list[int]]) -> dict[str, Any]:
-    """Each point at every token of the sequences, in f32 with eager attention. An inner point or a read-out has an
-    array for each layer, as in `attn_q-0`. Of a deep model, only four layers have those."""
+def load(source: str, is_encoder: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(source)
     kind = transformers.AutoModel if is_encoder else getattr(transformers, config.architectures[0])
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
     if hasattr(config, "quantization_config"):
         options["quantization_config"] = Mxfp4Config(dequantize=True)
-    model = kind.from_pretrained(source, **options).float().eval()
+    return kind.from_pretrained(source, **options).float().eval()
+
+
+def rows(source: str, is_encoder: bool, sequences: list[list[int]]) -> dict[str, Any]:
+    """Each point at every token of the sequences, in f32 with eager attention. An inner point or a read-out has an
+    array for each layer, as in `attn_q-0`. Of a deep model, only four layers have those."""
+    model = load(source, is_encoder)
     seen = [points(model, ids) for ids in sequences]
     found = {point: torch.cat([it[point] for it in seen]).numpy() for point in seen[0]}
 

@@ -83,7 +83,8 @@ def start(
 
 def run(name: str, workload: Workload, settings: dict[str, Any], folder: Path, cpu: str = "") -> dict[str, Any]:
     """Writes the run `folder/name`, on the CPU variant `cpu` or the best. Returns its manifest and peak memory."""
-    (folder / f"{name}.jsonl").write_text("".join(json.dumps({"token_ids": ids}) + "\n" for ids in workload.prompts))
+    rows: list[Any] = workload.rows or [{"token_ids": ids} for ids in workload.prompts]
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     prompts = {"file": f"{name}.jsonl"}
     (folder / f"{name}.yaml").write_text(json.dumps(settings | workload.keys | {"prompts": prompts}))
     for earlier in (name, f"{name}.partial"):

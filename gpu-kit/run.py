@@ -132,7 +132,7 @@ def measure(name: str, arguments: argparse.Namespace, steps: Steps) -> None:
         return theirs.CHECKS[kind](loaded(torch.float32), all_work[kind], folder / run)
 
     def time_peer(kind: str) -> Any:
-        return theirs.rate(loaded(torch.bfloat16), all_work[kind])
+        return theirs.rate(loaded(torch.bfloat16), all_work[kind], folder / f"exact-{kind}")
 
     for kind, run in finished:
         if kind in theirs.CHECKS:

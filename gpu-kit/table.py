@@ -16,8 +16,10 @@ CHECKED = {
     "points": POINTS,
     "steering": ["steered rows"],
     "generation": ["generated rows", "greedy logit gap"],
+    "patch-by-token": ["patched metric"],
+    "patch-by-head": ["patched metric"],
 }
-TIMED = ["statements", "instruction", "windows", "streams", "one-stream"]
+TIMED = ["statements", "instruction", "windows", "streams", "one-stream", "patch-by-token", "patch-by-head"]
 
 
 def amount(count: float) -> str:
@@ -86,7 +88,13 @@ def small_rows(results: dict[str, Any]) -> Iterator[list[str]]:
             _, variant, weights = step.split("/")
             yield [SMALLEST, f"all points, CPU variant {variant}, {weights}", worst_of(result, BOUNDS[weights]), "", ""]
         elif step.startswith("family/"):
-            yield [step.removeprefix("family/"), "all points, read-outs and scores, f32", worst_of(result, FAMILY_BOUND), "", ""]
+            yield [
+                step.removeprefix("family/"),
+                "points, read-outs and interventions, f32",
+                worst_of(result, FAMILY_BOUND),
+                "",
+                "",
+            ]
 
 
 def render(models: list[str], results: dict[str, Any], bound: float) -> str:

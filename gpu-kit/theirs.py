@@ -9,7 +9,7 @@ import timing
 import torch
 from checkpoints import BEGIN, END
 from points import points
-from workloads import POINTS, Workload, middle_layer, some_layers
+from workloads import PATCH_NAMED, POINTS, Workload, middle_layer, some_layers
 
 
 def worst_error(found: Any, expected: Any) -> float:
@@ -58,11 +58,27 @@ def check_generation(model: Any, workload: Workload, run: Path) -> dict[str, flo
     return {"generated rows": error, "greedy logit gap": float(torch.cat(gaps).max())}
 
 
+def patch(model: Any, workload: Workload, run: Path, layers: list[int]) -> tuple[float, Any]:
+    """Patches the prompts that tapline has tokenised."""
+    ids = [json.loads(line)["prompt_token_ids"] for line in (run / "results.jsonl").read_text().splitlines()]
+    pairs = [ids, [ids[number ^ 1] for number in range(len(ids))]]
+    return timing.patch(model, pairs, [PATCH_NAMED] * len(ids), workload.keys["patch"]["each"], layers)
+
+
+def check_patching(model: Any, workload: Workload, run: Path) -> dict[str, float]:
+    layers = some_layers(model.config.to_dict())
+    found, expected = np.load(run / "patch.npy")[:, layers], patch(model, workload, run, layers)[1]
+    if workload.keys["patch"]["each"] == "token":
+        found = found.reshape(len(expected), -1, len(layers)).swapaxes(1, 2)
+    return {"patched metric": float(np.abs(found - expected).max() / max(1, np.abs(expected).max()))}
+
+
 CHECKS = {"points": check_points, "steering": check_steering, "generation": check_generation}
+CHECKS |= {"patch-by-token": check_patching, "patch-by-head": check_patching}
 
 
-def rate(model: Any, workload: Workload) -> dict[str, float]:
-    """Tokens generated or prompts read in a second. Reading is tuned, and gets the better of two batch sizes."""
+def rate(model: Any, workload: Workload, run: Path) -> dict[str, float]:
+    """Tokens generated, or prompts read or patched, in a second. Reading gets the better of two batch sizes."""
     on_gpu = model.device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
@@ -71,6 +87,9 @@ def rate(model: Any, workload: Workload) -> dict[str, float]:
     if "generate" in workload.keys:
         tokens = workload.keys["generate"]["max_tokens"]
         best = tokens * len(prompts) / timing.generate(model, prompts, tokens, [BEGIN, END])[0]
+    elif "patch" in workload.keys:
+        seconds, grid = patch(model, workload, run, list(range(model.config.num_hidden_layers)))
+        best = len(grid) / seconds
     else:
         capture = workload.keys["capture"]["x"]
         forward, whole = timing.tuned(model, capture["layers"]), capture["tokens"] == "prompt"

@@ -7,6 +7,8 @@ from typing import Any
 from checkpoints import BEGIN, END
 
 POINTS = ["embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post", "final_norm"]
+# The tokens whose logit difference patching measures.
+PATCH_NAMED = [40, 41]
 
 
 @dataclass
@@ -17,6 +19,8 @@ class Workload:
     verify: int = 0
     # Sampling slows a run down, so no timed one does.
     samples_memory: bool = False
+    # Instead of `prompts`: rows for templates.
+    rows: list[dict[str, str]] | None = None
 
 
 def some_layers(shape: dict[str, Any]) -> list[int]:
@@ -37,8 +41,16 @@ def generating(tokens: int) -> dict[str, Any]:
     }
 
 
+def patching(each: str) -> Workload:
+    """Eight pairs of 15 tokens that differ in the 11th. Each row's source is its neighbour's prompt."""
+    texts = [f"{first}QZQZQZQZ{name}ZQZQ" for first in "JKVX" for name in "JK"]
+    rows = [{"text": text, "other": texts[number ^ 1]} for number, text in enumerate(texts)]
+    patch = {"from": {"template": "{{ other }}"}, "each": each, "metric": {"logit_diff": PATCH_NAMED}}
+    return Workload([], {"patch": patch}, rows=rows)
+
+
 def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
-    """The first three check values. The next five are those of `make bench`, with `scale` times the prompts to read."""
+    """The first three check values. The next seven are as in `make bench`, with `scale` times the prompts to read."""
     numbers = random.Random(0)
 
     def text(length: int) -> list[int]:
@@ -68,6 +80,8 @@ def all_for(shape: dict[str, Any], scale: float) -> dict[str, Workload]:
         "windows": Workload([text(256) for _ in range(max(1, round(32 * scale)))], every),
         "streams": Workload(streams, generating(64)),
         "one-stream": Workload([[BEGIN, *request]], generating(128)),
+        "patch-by-token": patching("token"),
+        "patch-by-head": patching("head"),
         "start": Workload(short[:1], last),
         "memory": Workload(streams, generating(64), samples_memory=True),
     }

@@ -66,7 +66,7 @@ def peak() -> dict[str, Any]:
 def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     calls: dict[str, Callable[..., dict[str, Any]]] = {"capture": capture, "generate": generate, "peak": peak}
-    calls |= {"choices": readouts.choices, "lens": readouts.lens}
+    calls |= {"choices": readouts.choices, "lens": readouts.lens, "patch": readouts.patch}
     for line in sys.stdin:
         name, arguments = json.loads(line)
         with torch.inference_mode(), contextlib.redirect_stdout(sys.stderr):

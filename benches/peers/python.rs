@@ -18,7 +18,10 @@ impl Python {
     pub fn start(threads: usize) -> Self {
         let mut command = Command::new(super::program("python"));
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/python.py")).arg(threads.to_string());
-        command.env("HF_HUB_DISABLE_PROGRESS_BARS", "1").env("TRANSFORMERS_VERBOSITY", "error");
+        command
+            .env("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+            .env("TRANSFORMERS_VERBOSITY", "error")
+            .env("TQDM_DISABLE", "1");
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut python = Self { child, dir: TempDir::new().unwrap() };
         // Its imports take seconds of CPU, during which nothing else should be timed.

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -75,3 +75,41 @@ def generate(model: Any, prompts: list[list[int]], tokens: int, banned: list[int
     made = model.generate(**batch, max_new_tokens=tokens, output_hidden_states=True, **settings)
     states = torch.stack([torch.cat(step[1:], dim=1) for step in made.hidden_states[1:]], dim=1).cpu().float().numpy()
     return time.perf_counter() - clock, made.sequences[:, -tokens:].tolist(), states
+
+
+def patch(model: Any, pairs: Any, named: Any, each: str, layers: list[int]) -> tuple[float, Any]:
+    """The seconds that some layers of a grid take with hooks, and its logit differences as (prompts, layers, cells).
+
+    `pairs` has the ids of the prompts and of their sources, as (2, prompts, tokens). All prompts and cells of a layer
+    go in one batch, and only the last token gets logits. The sources' pass is not timed.
+    """
+    body = model.base_model
+    blocks, heads = getattr(body, "h", None) or body.layers, model.config.num_attention_heads
+    pairs, named = (torch.as_tensor(it, device=model.device) for it in (pairs, named))
+    count, grid = pairs.shape[2] if each == "token" else heads, []
+    saved: dict[Any, Any] = {}
+    cells = torch.arange(count, device=model.device)
+
+    def place(layer: int) -> Any:
+        block = blocks[layer]
+        return block if each == "token" else block.attn.c_proj if hasattr(block, "attn") else block.self_attn.o_proj
+
+    def by_cell(rows: Any) -> Any:
+        return rows if each == "token" else rows.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+    def replace(module: Any, inputs: Any) -> None:
+        rows = by_cell(inputs[0].unflatten(0, (count, -1)))
+        rows[cells, :, cells] = by_cell(saved[module]).transpose(0, 1)
+
+    with ExitStack() as undo:
+        for layer in layers:
+            undo.enter_context(place(layer).register_forward_pre_hook(lambda it, inputs: saved.update({it: inputs[0]})))
+        model(pairs[1], logits_to_keep=1, use_cache=False).logits.cpu()
+    clock = time.perf_counter()
+    for layer in layers:
+        with place(layer).register_forward_pre_hook(replace):
+            logits = model(pairs[0].repeat(count, 1), logits_to_keep=1, use_cache=False).logits[:, 0]
+        chosen = logits.float().gather(1, named.repeat(count, 1))
+        grid.append((chosen[:, 0] - chosen[:, 1]).view(count, -1).T)
+    array = torch.stack(grid, dim=1).cpu().numpy()
+    return time.perf_counter() - clock, array

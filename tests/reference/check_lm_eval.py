@@ -8,6 +8,7 @@ from pathlib import Path
 import lm_eval
 import numpy as np
 from lm_eval.models.huggingface import HFLM
+from transformers import PreTrainedTokenizerFast
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "the city of Lyon", "Rome", "a"], 0),
@@ -31,8 +32,13 @@ task = {
     "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc", "acc_norm")],
 }
 
-for number, name in enumerate(["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"]):
-    theirs = lm_eval.simple_evaluate(HFLM(name, dtype="float32", device="cpu"), tasks=[task], bootstrap_iters=0)
+for number, name in enumerate(
+    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"]
+):
+    # Transformers 5 would override SmolLM2's tokenizer.json; see docs/models.md.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name, eos_token="<|endoftext|>")
+    harness = HFLM(name, tokenizer=tokenizer, dtype="float32", device="cpu")
+    theirs = lm_eval.simple_evaluate(harness, tasks=[task], bootstrap_iters=0)
     score = {"choices": [f" {{{{ all[{index}] }}}}" for index in range(4)], "correct": "{{ label }}"}
     keys = {"model": {"source": f"hf:{name}", "weights": "f32"}, "prompts": {"file": "rows.jsonl"}, "score": score}
     Path("p.yaml").write_text(json.dumps(keys))

@@ -16,7 +16,11 @@ KINDS = {
     "Standard": [{}, {"apply_b_dec_to_input": False}, {"normalize_activations": "constant_norm_rescale"}],
     "JumpReLU": [{}],
     "Gated": [{}],
-    "TopK": [{"k": 20}, {"k": 20, "rescale_acts_by_decoder_norm": True}, {"k": 9, "normalize_activations": "layer_norm"}],
+    "TopK": [
+        {"k": 20},
+        {"k": 20, "rescale_acts_by_decoder_norm": True},
+        {"k": 9, "normalize_activations": "layer_norm"},
+    ],
 }
 
 torch.set_grad_enabled(False)
@@ -38,7 +42,9 @@ subprocess.run([sys.argv[1], "run", "p.yaml", "--out", "run"], check=True)
 ids = json.loads(Path("run/results.jsonl").read_text())["prompt_token_ids"]
 metrics = json.loads(Path("run/manifest.json").read_text())["metrics"]
 
-lens = sae_lens.load_model.load_model("HookedTransformer", "gpt2", "cpu", {"center_writing_weights": True})
+lens = sae_lens.load_model.load_model(
+    "TransformerBridge", "openai-community/gpt2", "cpu", {"center_writing_weights": True}
+)
 cache = lens.run_with_cache(torch.tensor([ids]))[1]
 rows = cache[HOOK][0]
 for name in saes:

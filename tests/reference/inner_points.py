@@ -29,7 +29,7 @@ def head_shares(block: Any, projection: Any, results: torch.Tensor) -> torch.Ten
 
 
 def watch_block(block: Any, keep: Callable[[str, torch.Tensor], None], undo: ExitStack) -> None:
-    """Has `keep` called with each of the block's inner points, as (tokens, heads or 1, width)."""
+    """Has `keep` called with each of the block's inner points, as a view of (tokens, heads or 1, width)."""
 
     def on_input(module: Any, use: Callable[..., None]) -> None:
         undo.enter_context(module.register_forward_pre_hook(lambda _, inputs: use(*inputs)))
@@ -45,12 +45,14 @@ def watch_block(block: Any, keep: Callable[[str, torch.Tensor], None], undo: Exi
         attend = source.eager_attention_forward
 
         def watched(module: Any, query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
-            result, pattern = attend(module, query, key, value, *more, **options)
             if module is attention:
                 heads.append(query.shape[1])
                 own = {} if getattr(module, "is_kv_shared_layer", False) else {"attn_k": key, "attn_v": value}
-                for point, values in (own | {"attn_q": query, "attn_pattern": pattern}).items():
+                for point, values in (own | {"attn_q": query}).items():
                     keep(point, values[0].transpose(0, 1))
+            result, pattern = attend(module, query, key, value, *more, **options)
+            if module is attention:
+                keep("attn_pattern", pattern[0].transpose(0, 1))
             return result, pattern
 
         def project(results: torch.Tensor) -> None:
@@ -67,16 +69,19 @@ def watch_block(block: Any, keep: Callable[[str, torch.Tensor], None], undo: Exi
     mixture = block if hasattr(block, "experts") else mlp
     if experts := first_of(mixture, "experts"):
         router = first_of(mixture, "router", "gate")
-        scorer = getattr(router, "proj", router)
+        scorer, linear = getattr(router, "proj", router), torch.nn.functional.linear
 
-        def score(states: torch.Tensor) -> None:
-            keep("router_logits", rows(torch.nn.functional.linear(states, scorer.weight, first_of(scorer, "bias"))))
+        def score(states: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+            product = linear(states, weight, bias)
+            if weight is scorer.weight:
+                keep("router_logits", rows(product))
+            return product
 
         def route(_states: Any, chosen: torch.Tensor, weights: torch.Tensor) -> None:
             dense = weights.new_zeros(len(chosen), len(scorer.weight)).scatter(1, chosen, weights)
             keep("router", rows(dense / getattr(router, "per_expert_scale", 1)))
 
-        on_input(scorer, score)
+        undo.enter_context(mock.patch.object(torch.nn.functional, "linear", score))
         on_input(experts, route)
 
 
