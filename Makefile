@@ -22,7 +22,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-peers test-large test-install gpu-kit model-table lint bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-peers test-large test-install gpu-kit model-table lint lint-rust bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -45,7 +45,10 @@ wheel-cuda wheel-vulkan: setup
 python-keys: setup
 	cargo run $(CARGO_FLAGS) -- schema | scripts/with-plugin-tools.sh python3 scripts/python_keys.py >python/tapline/keys.py
 
-test: test-rust test-python
+# Neither half keeps two cores busy, so they run side by side once all that they share is there.
+test: setup
+	scripts/together.sh "cargo test $(CARGO_FLAGS) --no-run" "scripts/with-plugin-tools.sh true"
+	scripts/together.sh "$(MAKE) test-rust" "$(MAKE) test-python"
 
 test-python: wheel
 	scripts/test-python.sh "$$PWD"/dist/tapline-*.whl $(PYTEST)
@@ -84,15 +87,17 @@ model-table: setup
 	scripts/check-families.sh --tapline $(TARGET)/release/tapline --trained --bound 5e-3 --table docs/models.md
 
 test-install: setup
-	CARGO_TARGET_DIR=$(TARGET) scripts/check-install.sh
+	CARGO_TARGET_DIR=$(TARGET) scripts/check-install.sh $(INSTALLS)
 
 lint: setup
+	scripts/together.sh "$(MAKE) lint-rust" scripts/lint-python.sh
+
+lint-rust: setup
 	cargo fmt --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	cargo clippy $(CARGO_FLAGS) --features python -- -D warnings
 	cd plugins && cargo fmt --check && cargo clippy --locked --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps
-	scripts/lint-python.sh
 
 bench: wheel
 	scripts/with-peers.sh scripts/with-plugin-tools.sh cargo bench --locked --bench ratios -- $(BENCH)

@@ -1,9 +1,10 @@
 #!/bin/sh
-# Installs the last commit in four ways: with Cargo from a git URL and from its packaged crate, and with pip from a git URL
-# and from its sdist. It then removes the sources, and uses each.
+# check-install.sh [WAY...]: installs the last commit with Cargo from a git URL (git) and from its packaged crate (crate), and
+# with pip from a git URL (pip-git) and from its sdist (pip-sdist). It then removes the sources, and uses each install.
 set -eu
 . "$(dirname "$0")/packages.sh"
 use_python_tools
+ways=${*:-git crate pip-git pip-sdist}
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 host=
@@ -29,25 +30,30 @@ pip_install_afresh() {
 
 git init --quiet --initial-branch=main checkout
 git -C checkout pull --quiet --update-shallow "$repository" HEAD
-install_afresh --git "file://$scratch/checkout" --root "$scratch/git" tapline
-
-pip_install_afresh "$scratch/pip-git" "git+file://$scratch/checkout"
-(cd checkout && maturin sdist --out "$scratch/sdist")
-pip_install_afresh "$scratch/pip-sdist" sdist/tapline-*.tar.gz
-
-(cd checkout && cargo package --locked --no-verify --target-dir "$scratch/packaged")
-tar -xzf packaged/package/tapline-*.crate
-rm -rf checkout
-install_afresh --path tapline-*/ --root "$scratch/crate"
+for way in $ways; do
+    case $way in
+    git) install_afresh --git "file://$scratch/checkout" --root "$scratch/git" tapline ;;
+    pip-git) pip_install_afresh "$scratch/pip-git" "git+file://$scratch/checkout" ;;
+    pip-sdist)
+        (cd checkout && maturin sdist --out "$scratch/sdist")
+        pip_install_afresh "$scratch/pip-sdist" sdist/tapline-*.tar.gz
+        ;;
+    crate)
+        (cd checkout && cargo package --locked --no-verify --target-dir "$scratch/packaged")
+        tar -xzf packaged/package/tapline-*.crate
+        install_afresh --path tapline-*/ --root "$scratch/crate"
+        ;;
+    esac
+done
 # Cargo keeps a checkout of its own, which must go too.
-rm -rf tapline-*/ packaged
+rm -rf checkout tapline-*/ packaged
 for copy in "${CARGO_HOME:-$HOME/.cargo}"/git/db/checkout-*; do
     if grep -qs "$scratch" "$copy/FETCH_HEAD"; then
         rm -rf "$copy" "${copy%/db/*}/checkouts/${copy##*/}"
     fi
 done
 
-for way in git crate pip-git pip-sdist; do
+for way in $ways; do
     echo "Using the install $way" >&2
     tapline="$scratch/$way/bin/tapline"
     mkdir "$scratch/$way/empty"
@@ -77,4 +83,4 @@ for way in git crate pip-git pip-sdist; do
     wait "$host"
     host=
 done
-echo "All four installs work." >&2
+echo "These installs work: $ways" >&2
