@@ -131,7 +131,7 @@ def patch_grid(model: Any, ids: list[int], rows: list[Rows], patch: dict[str, An
     untouched = changed_logits(model, ids, lambda *_: None)[-1].double().log_softmax(0)
 
     def cell(layer: int, tokens: list[int], head: int) -> float:
-        site = (patch["point"], layer % depth)
+        site: tuple[str, int | None] = (patch["point"], layer % depth)
         mean = torch.cat([it[site][PATCHED_TOKENS] for it in rows]).mean(0)
         new = {"zero": 0 * mean[head], "mean": mean[head]}.get(str(patch["from"]), rows[1][site][tokens, head])
         # There, as in tapline, the smaller Gemma 4 has to see the change too.

@@ -5,8 +5,8 @@ prompts:
   # The corrupted prompt repeats the other name, so the model answers with the wrong one.
   template: "<|endoftext|>{{ corrupt }}"
 capture:
-  # What each head writes directly to the two names' logits.
-  credit: {point: head_out, layers: all, readout: {attribution: {of: [" {{ right }}", " {{ wrong }}"]}}}
+  # What each head adds directly to the name that this prompt calls for, and to the repeated one.
+  credit: {point: head_out, layers: all, readout: {attribution: {of: [" {{ wrong }}", " {{ right }}"]}}}
 patch:
   # One head at a time gets its output from the clean prompt.
   from: {template: "<|endoftext|>{{ clean }}"}

@@ -236,8 +236,7 @@ print(json.dumps([ranked(credit[:, ::2] - credit[:, 1::2]), ranked(patched)]))",
             "{heads}"
         );
     };
-    // The prompts are the corrupted ones, in which the name movers copy the wrong name.
-    among(0, 141..144, &["9.9", "9.6", "10.0"]);
-    among(0, 0..2, &["10.7", "11.10"]);
+    among(0, 0..3, &["9.9", "9.6", "10.0"]);
+    among(0, 142..144, &["10.7", "11.10"]);
     among(1, 0..5, &["9.9", "8.6", "8.10"]);
 }
