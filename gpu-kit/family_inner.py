@@ -14,7 +14,7 @@ def captures(expected: Any, tokens: str) -> dict[str, Any]:
     """A capture for each of the reference's arrays, whose names are `WHAT-LAYER`."""
 
     def capture(what: str, layer: str) -> dict[str, Any]:
-        keys = {
+        keys: dict[str, dict[str, Any]] = {
             "lens": {"readout": {"logits": {"of": NAMED}}},
             "attribution": {"point": "head_out", "readout": {"attribution": {"of": NAMED}}},
         }
