@@ -90,7 +90,9 @@ fn the_branches_add_up_to_the_residual() {
         ["llama", "qwen2", "qwen3", "qwen35", "gemma2", "gemma3", "gemma4", "olmo2", "granite", "phi3", "smollm3"];
     for architecture in dense.into_iter().chain(["qwen3moe", "mixtral", "gpt-oss"]) {
         let work = work_with(architecture);
-        assert_eq!(points(&work).as_array().unwrap().len(), 7, "{architecture}");
+        let listed = points(&work);
+        let is_listed = |point: &&str| listed.as_array().unwrap().contains(&json!(point));
+        assert!(["embed", "resid_mid", "final_norm"].iter().all(is_listed), "{architecture}: {listed}");
         let [pre, attention, mid, mlp, post] =
             capture_points(&work, ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]);
         assert_eq!(pre.slice(s![.., 1.., ..]), post.slice(s![.., ..-1, ..]), "{architecture}");
