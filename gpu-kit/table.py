@@ -49,7 +49,8 @@ def rows(model: str, results: dict[str, Any], bound: float) -> Iterator[list[str
 
     def checked(name: str, key: str) -> list[str]:
         most = bound * (TIE if key == "greedy logit gap" else 1)
-        return row(key, f"{name}-check", lambda it, precision: judged(it[key], it[key] <= most, precision))
+        title = f"{key}, {name}" if name.startswith("patch") else key
+        return row(title, f"{name}-check", lambda it, precision: judged(it[key], it[key] <= most, precision))
 
     def timed(name: str) -> list[str]:
         peer = results.get(f"{model}/peer-{name}", {}).get("rate")
