@@ -18,11 +18,13 @@ endif
 CARGO_FLAGS := --release --locked
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
+WITH_TEST_TOOLS := scripts/with-qemu.sh scripts/with-slurm.sh scripts/with-chromium.sh scripts/with-plugin-tools.sh
+
 # The tests that depend on the device. The head counts as a layer, so 2 leaves all blocks but one on the CPU.
 GPU_TESTS ?= devices:: reference:: capture:: families:: encoders:: gelu:: steering:: verify::
 GPU_TEST := scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS) $(FEATURES) --test it -- --include-ignored $(GPU_TESTS)
 
-.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test test-rust test-python test-gpu test-vulkan-software test-aarch64 test-peers test-large test-install gpu-kit model-table lint lint-rust bench plugins setup
+.PHONY: run build install wheel wheel-cuda wheel-vulkan python-keys test torch test-rust test-python test-gpu test-vulkan-software test-aarch64 test-peers test-large test-install gpu-kit model-table lint lint-rust bench plugins setup
 
 run: setup
 	cargo run $(CARGO_FLAGS) $(FEATURES) -- run $(PIPELINE)
@@ -47,14 +49,18 @@ python-keys: setup
 
 # Neither half keeps two cores busy, so they run side by side once all that they share is there.
 test: setup
-	scripts/together.sh "cargo test $(CARGO_FLAGS) --no-run" "scripts/with-plugin-tools.sh true"
+	scripts/together.sh "cargo test $(CARGO_FLAGS) --no-run" "$(WITH_TEST_TOOLS) true"
 	scripts/together.sh "$(MAKE) test-rust" "$(MAKE) test-python"
 
-test-python: wheel
+torch:
+	. scripts/packages.sh && use_torch
+
+# The wheel comes second, so that the Rust tests have started before its build locks Cargo's folder.
+test-python: torch wheel
 	scripts/test-python.sh "$$PWD"/dist/tapline-*.whl $(PYTEST)
 
 test-rust: setup
-	scripts/with-qemu.sh scripts/with-slurm.sh scripts/with-chromium.sh scripts/with-plugin-tools.sh cargo test $(CARGO_FLAGS)
+	$(WITH_TEST_TOOLS) cargo test $(CARGO_FLAGS)
 
 test-gpu: setup
 	@test -n "$(FEATURES)" || { echo "No GPU with a toolkit was found. Name one, as in GPU=cuda." >&2; exit 1; }
