@@ -83,10 +83,10 @@ conda_env() {
     echo "$*" >"$prefix/packages.txt"
 }
 
-# Sets TORCH_PYTHON to a Python that has PyTorch, Transformers and PEFT.
+# Sets TORCH_PYTHON to a Python that has PyTorch, Transformers, PEFT and gguf.
 use_torch() {
     conda_env torch python=3.12 pytorch-cpu=2.13 transformers=5.17
     export TORCH_PYTHON="$tools/torch/bin/python"
     # Without their dependencies, since pip would fetch another PyTorch.
-    "$TORCH_PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps peft==0.22.0 accelerate==1.16.0 psutil
+    "$TORCH_PYTHON" -m pip install --quiet --disable-pip-version-check --no-deps peft==0.22.0 accelerate==1.16.0 gguf==0.19.0 psutil
 }

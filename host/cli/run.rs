@@ -8,6 +8,7 @@ use signal_hook::flag;
 
 use super::progress::{self, Live};
 use super::report::{self, Failure};
+use crate::llama::Precision;
 use crate::output::{Manifest, RunFolder, Shard, Verified};
 use crate::pipeline::{Pipeline, Sources};
 use crate::runner::{CancelToken, Event, ModelCache, Report, RunOptions, Runner, Watcher};
@@ -154,5 +155,32 @@ fn summary(manifest: &Manifest) -> String {
             (*diverged > 0).then(|| format!("  {diverged} of their answers differ, and were compared up to there")),
         );
     }
+    let is_exact = manifest.session.as_ref().is_some_and(|session| session.precision == Some(Precision::Exact));
+    if is_exact && gains_from_fast(&manifest.model.description, device, timings.run) {
+        let cost = "but puts most rows some percent off, and a few far more";
+        lines.push(format!("  `session.precision: fast` is much faster with quantised weights, {cost}"));
+    }
     lines.join("\n")
+}
+
+/// Whether an exact run was long, and had quantised weights on the CPU. llama.cpp's description ends in their type.
+fn gains_from_fast(description: &str, device: &str, seconds: f64) -> bool {
+    seconds > 60.0 && device == "CPU" && !["F32", "F16"].iter().any(|float| description.contains(float))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gains_from_fast;
+
+    #[test]
+    fn only_a_long_run_of_quantised_weights_on_the_cpu_is_told_of_the_fast_precision() {
+        assert!(gains_from_fast("llama 1.7B Q4_K - Medium", "CPU", 90.0));
+        assert!(!gains_from_fast("llama 1.7B Q4_K - Medium", "CPU", 9.0));
+        assert!(!gains_from_fast("llama 1.7B Q8_0", "CUDA0", 90.0));
+        assert!(["all F32", "F16", "BF16"].iter().all(|float| !gains_from_fast(
+            &format!("llama 1.7B {float}"),
+            "CPU",
+            90.0
+        )));
+    }
 }

@@ -5,11 +5,12 @@
 //! the CPU's rows 1% to 10% off. So the exact cache is `f32`, and with those GPUs flash attention is then off.
 //!
 //! The CPU's kernel is exact on an `f32` cache, but llama.cpp casts such a cache to `f16` first. We take the
-//! casts out of the graph before it is computed, and let `shim/cpu/attention.cpp` take over where it is faster.
+//! casts out of the graph before it is computed, and let `shim/cpu/attention.cpp` take over where it can.
 //! An encoder has no cache, and its casts become `f32` copies instead.
 //!
 //! GELU gets the form that the model was trained with, and on the CPU is computed in place of ggml's `f16` table.
 //! That holds for `stock` kernels too, or they could not verify a run. Only `fast` with `stock` leaves GELU as it is.
+//! For the same reason, `exact` with `stock` dequantises weights, and does not round the states to suit them.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -55,7 +56,7 @@ pub enum Kernels {
     /// tapline's own, wherever they are faster or more exact.
     #[default]
     Tapline,
-    /// Only llama.cpp's, except that the exact precision still computes GELU without its table.
+    /// Only llama.cpp's, except that the exact precision still avoids its GELU table, and its rounding of states to 8 bits.
     Stock,
 }
 
@@ -185,10 +186,10 @@ impl NodeSetup {
                 self.gelu.apply(&mut *node);
                 self.widen_cast(node);
                 bypass_casts(node);
-                shim::tl_choose_kernel(node);
+                shim::tl_choose_kernel(node, precision == Precision::Exact);
                 if (*node).op != shim::tl_node_op(node) && (*node).flags & sys::GGML_TENSOR_FLAG_COMPUTE as i32 != 0 {
                     let kind = match shim::tl_node_op(node) {
-                        sys::GGML_OP_MUL_MAT => "product",
+                        sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID => "product",
                         sys::GGML_OP_FLASH_ATTN_EXT => "attention",
                         _ => "GELU",
                     };
@@ -196,7 +197,7 @@ impl NodeSetup {
                 }
             } else if precision == Precision::Exact {
                 self.gelu.apply(&mut *node);
-                shim::tl_avoid_gelu_table(node);
+                shim::tl_avoid_rounding(node);
             }
         }
     }

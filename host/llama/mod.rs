@@ -18,6 +18,8 @@ mod gelu;
 #[doc(hidden)] // The tests write their models with it.
 pub mod gguf;
 mod graph;
+#[cfg(test)]
+mod kernel_tests;
 mod matrix;
 mod media;
 mod model;

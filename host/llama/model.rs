@@ -11,7 +11,7 @@ use super::arithmetic::Attention;
 use super::device::Device;
 use super::gelu::Gelu;
 use super::matrix::Vectors;
-use super::placement::{Placement, WeightSizes};
+use super::placement::Placement;
 use super::vocab::{Vocab, template_beside};
 use super::weights::{StoredWeight, StoredWeights};
 use super::{Arithmetic, Draft, Drafter, Error, Gpu, Graph, Memory, backend, cpu, shim, sys};
@@ -101,9 +101,10 @@ impl Model {
         if options.detached {
             params.load_mode = sys::LLAMA_LOAD_MODE_NONE;
         }
-        // ggml's AMX code would copy f16 weights too, which it has no tiles for, out of our kernel's reach.
-        params.use_extra_bufts =
-            cpu::cpu_variant() != "amx" || WeightSizes::read(&c_path).is_none_or(|weights| weights.is_quantised);
+        backend::enter();
+        // ggml would copy weights into an order of its own, which only its kernels can read, and those round the states.
+        // SAFETY: takes no arguments.
+        params.use_extra_bufts = !unsafe { shim::tl_can_take_products() };
         let mut devices = Vec::from_iter(devices.iter().map(|device| device.0).chain([ptr::null_mut()]));
         params.devices = devices.as_mut_ptr();
         if !shares.is_empty() {
@@ -112,7 +113,6 @@ impl Model {
             params.tensor_split = shares.as_ptr();
         }
 
-        backend::enter();
         // SAFETY: the path, the null-terminated device list and the shares outlive the call.
         let raw = unsafe { shim::tl_model_load(c_path.as_ptr(), params) };
         let weights = Weights(NonNull::new(raw).ok_or_else(|| failed(backend::take_error()))?);

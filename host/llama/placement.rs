@@ -90,15 +90,14 @@ fn divide(layers: &[u64], rooms: &[u64], prefers_one: bool) -> Vec<usize> {
 }
 
 /// What a GGUF's header says of its weights.
-pub(super) struct WeightSizes {
+struct WeightSizes {
     /// The bytes of each block, and last of the output head. The input's embeddings stay on the CPU.
     layers: Vec<u64>,
-    pub is_quantised: bool,
 }
 
 impl WeightSizes {
     /// Returns None if the header cannot be read.
-    pub fn read(path: &CStr) -> Option<Self> {
+    fn read(path: &CStr) -> Option<Self> {
         let listed = StoredWeight::list(path).ok()?;
         let is_tied = listed.iter().all(|weight| weight.name != "output.weight");
         let (mut layers, mut head) = (Vec::new(), 0);
@@ -113,7 +112,7 @@ impl WeightSizes {
             }
         }
         layers.push(head);
-        Some(Self { layers, is_quantised: listed.iter().any(StoredWeight::is_quantised) })
+        Some(Self { layers })
     }
 }
 

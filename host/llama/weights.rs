@@ -54,11 +54,6 @@ impl StoredWeight {
         }
     }
 
-    pub(super) fn is_quantised(&self) -> bool {
-        // SAFETY: ggml checked the type when it read the header.
-        unsafe { sys::ggml_is_quantized(self.kind) }
-    }
-
     pub fn of_file(path: &Path) -> Result<Vec<Self>, String> {
         Self::list(&backend::c_path(path)?)
     }

@@ -73,6 +73,18 @@ mod products {
     }
 
     #[test]
+    fn a_row_of_a_quantised_model_has_the_same_bits_in_any_batch_deep_in_a_prompt() {
+        let (work, prompts) = (Work::new(), id_prompts(&[ids(1, 700)]));
+        let run = |ubatch: usize| {
+            let model = format!("model={{source: '{SMOL}', weights: q4_k_m, device: cpu}}");
+            work.run(PIPELINE, &[&model, "capture.x.layers=2", &prompts, &format!("session.ubatch={ubatch}")])
+                .array("x")
+        };
+        let expected = run(512);
+        assert!(run(1) == expected && run(37) == expected);
+    }
+
+    #[test]
     fn rows_that_are_summed_in_several_spans_have_the_same_bits_in_any_batch() {
         let (work, prompts) = (Work::new(), id_prompts(&[ids(1, 70)]));
         let run = |ubatch: usize| {

@@ -79,3 +79,19 @@ plugins: {ends: {source: builtin:sentence-ends}}\nprompts: {items: [no end here,
     assert_eq!(exit.status, 1);
     assert_mentions(&exit.stderr, &["--verify found nothing to compare"]);
 }
+
+#[test]
+fn an_exact_run_of_quantised_weights_is_checked_against_states_that_are_not_rounded_either() {
+    let yaml = json!({
+        "model": {"source": SMOL, "weights": "q4_k_m", "device": "cpu"},
+        "prompts": {"items": ["The town of Badelki lies in Chile."]},
+        "capture": {"x": {"layers": "all", "tokens": "prompt"}},
+    });
+    let work = Work::new();
+    let worst = |precision: &str| {
+        let exit = verify(&work, &yaml.to_string(), &[&format!("session.precision={precision}")]);
+        work.finished(exit).manifest()["verified"]["worst"].as_f64().unwrap()
+    };
+    let [exact, fast] = ["exact", "fast"].map(worst);
+    assert!(exact < 1e-4 && fast > 5e-3, "{exact} and {fast}");
+}

@@ -1,4 +1,4 @@
-"""PEFT adapters against PEFT, pickles against safetensors, and quantised weights against the `gguf` package."""
+"""PEFT adapters against PEFT, pickles against safetensors, and quantised weights against `gguf` and Transformers."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from conftest import EVERY_TOKEN, REPO, command, errors, write_pipeline
+from conftest import EVERY_TOKEN, REPO, SMOL, command, errors, write_pipeline
 
 IDS = [0, *range(40, 70)]
 
@@ -101,3 +101,14 @@ def test_quantised_weights_are_what_the_gguf_package_reads_back(saved, weights, 
         difference = gguf.dequantize(tensor.data, tensor.tensor_type) - exact[tensor.name]
         assert np.linalg.norm(difference) <= bound * np.linalg.norm(exact[tensor.name]), tensor.name
     assert np.median(errors(found_rows, exact_rows)) <= max(5 * bound, 1e-5)
+
+
+def test_quantised_weights_give_the_rows_of_transformers_on_the_same_gguf():
+    types = ["q4_k_m", "q8_0"]
+    found = [rows(SMOL, weights=weights, device="cpu") for weights in types]
+    files = [imported(weights) for weights in types]
+    script = [os.environ["TORCH_PYTHON"], REPO / "tests/reference/gguf_rows.py", json.dumps(IDS), *files]
+    done = subprocess.run(script, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    for ours, file in zip(found, files, strict=True):
+        assert errors(ours, np.load(f"{Path(file).stem}.npy")).max() < 1e-4, file

@@ -160,9 +160,11 @@ struct tl_draft_request {
 };
 
 // Gives a node to a kernel of ours if there is a better one than ggml's. Call it before each time that it is computed.
-void tl_choose_kernel(struct ggml_tensor * node);
-// If ggml would look a node's GELU up in its f16 table, has it computed by the plain formula instead.
-void tl_avoid_gelu_table(struct ggml_tensor * node);
+void tl_choose_kernel(struct ggml_tensor * node, bool is_exact);
+// Whether products of weights on the CPU can be ours. They need the weights as a model's file has them.
+bool tl_can_take_products(void);
+// If ggml would look a node's GELU up in its f16 table, or round its tokens to 8 bits, has it computed plainly in f32 instead.
+void tl_avoid_rounding(struct ggml_tensor * node);
 // A node's operation, whoever computes it.
 enum ggml_op tl_node_op(const struct ggml_tensor * node);
 // One of the first eight parameters of that operation.

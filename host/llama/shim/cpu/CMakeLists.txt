@@ -4,7 +4,9 @@
 # dispatch.cpp defines those functions once more, as jumps into the best variant that the CPU can run. So the
 # copy of the backend that llama-cpp-sys-2 builds, for one instruction set, is never linked.
 
-set(kernels attention.cpp gelu.cpp product.cpp)
+set(kernels
+    attention.cpp blocked_attention.cpp listed_attention.cpp gelu.cpp
+    product.cpp float_product.cpp integer_product.cpp codes.cpp panel.cpp)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;-Wall;-Wextra;-Wno-psabi")
 include_directories(.. ${CMAKE_CURRENT_BINARY_DIR})
@@ -33,6 +35,9 @@ set(sources
 list(TRANSFORM sources PREPEND ${backend}/)
 list(APPEND sources ${kernels})
 include_directories(SYSTEM ${backend})
+if(architecture STREQUAL x86)
+    set_source_files_properties(${backend}/ggml-cpu.c PROPERTIES COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/waiting.h")
+endif()
 add_compile_definitions(_GNU_SOURCE _XOPEN_SOURCE=600 GGML_USE_CPU_REPACK GGML_USE_LLAMAFILE)
 # objcopy cannot make GCC's unique symbols local.
 add_compile_options($<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CXX_COMPILER_ID:GNU>>:-fno-gnu-unique>)
