@@ -49,7 +49,8 @@ pub fn windows(bench: &Bench, statements: &Statements) {
 
 /// The whole command on one prompt, against loading the model and decoding that prompt with llama.cpp alone.
 pub fn start(bench: &Bench) {
-    let work = Reading { prompts: vec![vec![504, 2240, 282]], layer: LAYER, whole: false, every: 1 };
+    let work =
+        Reading { prompts: vec![vec![504, 2240, 282]], layer: LAYER, whole: false, every: 1, exits_early: false };
     let (pipeline, model) = (pipeline(&items(work.prompts.clone()), false), gguf(Weights::F32));
     bench.compare("from starting to the first frame: the whole command against a bare loop", "s", || {
         let (ours, clock) = (bench.run(&pipeline, &[]).wall, Instant::now());
@@ -64,7 +65,7 @@ fn race(bench: &Bench, title: &str, prompts: Json, whole: bool, every: usize) {
     for _ in 0..bench.rounds {
         let [best, block] = python.peak();
         let run = bench.run(&ours, &[]);
-        let work = Reading { prompts: run.results("prompt_token_ids"), layer: LAYER, whole, every };
+        let work = Reading { prompts: run.results("prompt_token_ids"), layer: LAYER, whole, every, exits_early: false };
         table.add("tapline", run.rate("/counts/prompts"));
         shares.push(run.rate("/counts/decoded_tokens") * block * (LAYER + 1) as f64);
         peak = peak.max(best);
@@ -105,7 +106,7 @@ fn pipeline(prompts: &Json, whole: bool) -> Json {
     json!({"model": {"source": SMOL, "weights": "f32"}, "prompts": prompts, "capture": {"x": capture}})
 }
 
-fn items(prompts: impl IntoIterator<Item = Vec<i32>>) -> Json {
+pub fn items(prompts: impl IntoIterator<Item = Vec<i32>>) -> Json {
     json!({"items": Vec::from_iter(prompts.into_iter().map(|ids| json!({"token_ids": ids})))})
 }
 

@@ -4,8 +4,10 @@ use ndarray::{Array4, s};
 use serde_json::{Value as Json, json};
 use tapline::models::Weights;
 
-use crate::harness::{Bench, Run, SMOL, TOLERANCE, gguf, worst_error};
+use crate::capture::items;
+use crate::harness::{Bench, Run, SMOL, TOLERANCE, gguf, gguf_of, worst_error};
 use crate::peers::{Generated, LlamaServer, Python, Writing, bare};
+use crate::real_size::{LARGE, Q4_K_M};
 use crate::table::Table;
 
 pub fn stories(count: usize) -> Vec<String> {
@@ -67,12 +69,34 @@ pub fn streams(bench: &Bench) {
     println!("  our rows are within {worst:.1e} of Transformers' in f32");
 }
 
+/// The prompts are three tokens long, so that nearly all of the time goes to generating.
+pub fn real_streams(bench: &Bench) {
+    let (model, source) = (gguf_of(LARGE, Q4_K_M.0), format!("model={{source: '{LARGE}', weights: {}}}", Q4_K_M.1));
+    for (streams, tokens) in [(1, 48), (16, 16)] {
+        let prompts = Vec::from_iter((0..streams).map(|stream| vec![1000 + stream, 2240, 282]));
+        let mut pipeline = story_pipeline();
+        (pipeline["prompts"], pipeline["generate"]["max_tokens"]) = (items(prompts.clone()), json!(tokens));
+        let (work, mut table) = (Writing { prompts, tokens, banned: vec![0, 2] }, Table::default());
+        for _ in 0..bench.rounds {
+            let Generated { seconds, answers } = bare::generate(&model, bench.threads, &work);
+            table.add("stock", answers.concat().len() as f64 / seconds);
+            for precision in ["exact", "fast"] {
+                let run =
+                    bench.run(&pipeline, &[&source, "model.gpu_layers=0", &format!("session.precision={precision}")]);
+                table.add(precision, run.rate("/counts/usage/generated"));
+            }
+        }
+        table.print(&format!("SmolLM2-1.7B in q4_k_m, {streams} answers of {tokens} tokens at once"), "tokens/s");
+        println!("  against stock: exact {}, fast {}", table.ratio("exact", "stock"), table.ratio("fast", "stock"));
+    }
+}
+
 /// The differences are small, so there are more rounds, and each contender goes first in some.
 pub fn one_stream(bench: &Bench) {
     for (weights, name) in [(Weights::F16, "f16"), (Weights::Q8_0, "q8_0")] {
         let (model, set, mut table) = (gguf(weights), format!("model.weights={name}"), Table::default());
-        // With llama.cpp's cache the arithmetic of q8_0 is the same. With ours, coarse weights can part the answers at once.
-        let (ours, work) = run(bench, 1, &[&set, "session.cache_type=f16"]);
+        // llama.cpp rounds the states for q8_0, which can part its answer from an exact one at once.
+        let (ours, work) = run(bench, 1, &[&set, "session={precision: fast, kernels: stock}"]);
         let mut turns = [("bare loop", None), ("nothing armed", Some("capture={}")), ("all layers", Some(ALL_LAYERS))];
         for _ in 0..5 * bench.rounds {
             for (name, capture) in turns {

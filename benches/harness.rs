@@ -128,8 +128,12 @@ pub fn memory(process: u32, key: &str) -> Option<f64> {
 
 /// SmolLM2 as tapline imports it.
 pub fn gguf(weights: Weights) -> PathBuf {
+    gguf_of(SMOL, weights)
+}
+
+pub fn gguf_of(source: &str, weights: Weights) -> PathBuf {
     let progress: OnProgress = Arc::new(|_| {});
-    models::locate(&Source::parse(SMOL, Path::new("")).unwrap(), weights, &progress).unwrap().path().to_owned()
+    models::locate(&Source::parse(source, Path::new("")).unwrap(), weights, &progress).unwrap().path().to_owned()
 }
 
 /// The largest relative L2 error among rows that lie end to end. It is NaN if any is.

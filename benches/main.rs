@@ -10,10 +10,12 @@ mod host;
 mod import;
 mod memory;
 mod patching;
+mod peak;
 mod peers;
 mod plugins;
 mod python;
 mod readouts;
+mod real_size;
 mod scale;
 mod table;
 
@@ -50,6 +52,10 @@ struct Arguments {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Name {
+    RealSize,
+    LongPrompt,
+    Experts,
+    RealStreams,
     Statements,
     Instruction,
     Windows,
@@ -81,6 +87,10 @@ fn main() {
     for name in if arguments.names.is_empty() { usual } else { &arguments.names } {
         let bench = harness::Bench::new(arguments.rounds, arguments.threads, arguments.every);
         match name {
+            Name::RealSize => real_size::windows(&bench),
+            Name::LongPrompt => real_size::long_prompt(&bench),
+            Name::Experts => real_size::experts(&bench),
+            Name::RealStreams => generation::real_streams(&bench),
             Name::Statements => capture::statements(&bench, &statements),
             Name::Instruction => capture::instruction(&bench, &statements),
             Name::Windows => capture::windows(&bench, &statements),

@@ -1,18 +1,37 @@
 //! Loops over llama.cpp's C API with its defaults and a thread pool, as its own programs have.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::Path;
 use std::time::Instant;
 
-use tapline::llama::{GpuLayers, Model, ModelOptions, sys};
+use tapline::llama::sys;
 
 use super::{Captured, Generated, Reading, Writing};
 
+/// Unlike tapline's, it has the weights that llama.cpp repacks for its own kernels.
+struct Model(*mut sys::llama_model);
+
 /// Loads a model afresh, so that the pages of its file are mapped anew, as they are for a run of tapline's.
 fn load(path: &Path) -> Model {
-    let options = ModelOptions { gpu_layers: GpuLayers::Count(0), ..Default::default() };
-    Model::load(path, &options).unwrap()
+    unsafe extern "C" fn ignore(_: sys::ggml_log_level, _: *const c_char, _: *mut c_void) {}
+    let path = CString::new(path.to_str().unwrap()).unwrap();
+    // SAFETY: the path outlives the call.
+    let raw = unsafe {
+        sys::llama_log_set(Some(ignore), std::ptr::null_mut());
+        sys::llama_backend_init();
+        let params = sys::llama_model_params { n_gpu_layers: 0, ..sys::llama_model_default_params() };
+        sys::llama_model_load_from_file(path.as_ptr(), params)
+    };
+    assert!(!raw.is_null());
+    Model(raw)
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and its contexts are gone.
+        unsafe { sys::llama_model_free(self.0) };
+    }
 }
 
 struct Context(*mut sys::llama_context, *mut sys::ggml_threadpool);
@@ -26,7 +45,7 @@ impl Context {
             let mut params = sys::llama_context_default_params();
             (params.n_threads, params.n_threads_batch) = (threads as i32, threads as i32);
             adjust(&mut params);
-            let raw = sys::llama_init_from_model(model.as_raw(), params);
+            let raw = sys::llama_init_from_model(model.0, params);
             assert!(!raw.is_null());
             let pool = sys::ggml_threadpool_new(&mut sys::ggml_threadpool_params_default(threads as i32));
             sys::llama_attach_threadpool(raw, pool, pool);
@@ -68,6 +87,7 @@ impl Drop for Context {
 struct Wanted {
     name: CString,
     whole: bool,
+    exits_early: bool,
     values: Vec<f32>,
 }
 
@@ -82,7 +102,7 @@ unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, wanted: *mu
         let count = if wanted.whole { all } else { (*node).ne[0] as usize };
         wanted.values.resize(start + count, 0.0);
         sys::ggml_backend_tensor_get(node, wanted.values[start..].as_mut_ptr().cast(), (all - count) * 4, count * 4);
-        true
+        !wanted.exits_early
     }
 }
 
@@ -90,12 +110,13 @@ unsafe extern "C" fn on_node(node: *mut sys::ggml_tensor, ask: bool, wanted: *mu
 pub fn capture(path: &Path, threads: usize, work: &Reading) -> Captured {
     let (model, numbers) = (load(path), work.singles());
     let name = CString::new(format!("l_out-{}", work.layer)).unwrap();
-    let (clock, mut wanted) = (Instant::now(), Wanted { name, whole: work.whole, values: Vec::new() });
+    let (clock, mut wanted) =
+        (Instant::now(), Wanted { name, whole: work.whole, exits_early: work.exits_early, values: Vec::new() });
     // SAFETY: the context is dropped before `wanted` is used again, and before the model.
     unsafe {
         let context = Context::new(&model, threads, |params| {
             params.n_ctx = work.prompts.iter().map(Vec::len).max().unwrap_or(1) as u32;
-            (params.n_batch, params.n_ubatch) = (params.n_ctx, params.n_ctx);
+            (params.n_batch, params.n_ubatch) = (params.n_ctx, params.n_ubatch.min(params.n_ctx));
             params.cb_eval = Some(on_node);
             params.cb_eval_user_data = (&raw mut wanted).cast();
         });
@@ -119,7 +140,8 @@ pub fn generate(path: &Path, threads: usize, Writing { prompts, tokens, banned }
             params.n_ctx = (prompts.len() * (prompts.iter().map(Vec::len).max().unwrap_or(0) + tokens)) as u32;
         });
         let (sampler, size) = (sys::llama_sampler_chain_init(sys::llama_sampler_chain_default_params()), bias.len());
-        let banning = sys::llama_sampler_init_logit_bias(model.vocab_size() as i32, size as i32, bias.as_ptr());
+        let vocab = sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(model.0));
+        let banning = sys::llama_sampler_init_logit_bias(vocab, size as i32, bias.as_ptr());
         sys::llama_sampler_chain_add(sampler, banning);
         sys::llama_sampler_chain_add(sampler, sys::llama_sampler_init_greedy());
         for step in 0..*tokens {

@@ -36,6 +36,8 @@ pub struct Reading {
     pub whole: bool,
     /// Peers run one in so many of their batches.
     pub every: usize,
+    /// Whether the bare loop leaves out the layers above.
+    pub exits_early: bool,
 }
 
 impl Reading {

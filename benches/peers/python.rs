@@ -1,6 +1,7 @@
 //! The peers that are written in Python, in one process that keeps their models loaded.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use ndarray::{Array2, Array4};
@@ -29,10 +30,29 @@ impl Python {
         python
     }
 
-    pub fn capture(&mut self, peer: &str, Reading { prompts, layer, whole, every }: &Reading) -> Captured {
+    pub fn capture(&mut self, peer: &str, work: &Reading) -> Captured {
+        self.capture_as(json!({"peer": peer}), work)
+    }
+
+    /// Tuned Transformers, on any model and with any type of weights.
+    pub fn capture_with(&mut self, model: &str, dtype: &str, work: &Reading) -> Captured {
+        self.capture_as(json!({"peer": "tuned", "model": model, "dtype": dtype}), work)
+    }
+
+    /// The types in which Transformers may be fastest on this CPU, f32 first, and the operations that a token takes.
+    pub fn describe(&mut self, model: &str, work: &Reading) -> (Vec<String>, f64) {
+        let request = json!({"model": model, "layer": work.layer, "length": work.prompts[0].len()});
+        from_value(self.call("describe", request)).unwrap()
+    }
+
+    pub fn save_experts(&mut self, folder: &Path) {
+        self.call("save_experts", json!({"folder": folder}));
+    }
+
+    fn capture_as(&mut self, how: Json, Reading { prompts, layer, whole, every, .. }: &Reading) -> Captured {
         let out = self.dir.path().join("rows.npy");
         let request =
-            json!({"peer": peer, "prompts": prompts, "layer": layer, "whole": whole, "every": every, "out": out});
+            json!({"how": how, "prompts": prompts, "layer": layer, "whole": whole, "every": every, "out": out});
         let mut answer = self.call("capture", request);
         Captured {
             seconds: answer["seconds"].as_f64().unwrap(),
