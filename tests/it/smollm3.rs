@@ -45,9 +45,11 @@ fn no_think_and_the_thinking_key_each_turn_thoughts_off() {
 #[ignore = "needs a large model; run by `make test-large`"]
 fn the_soft_landing_ends_an_answer_with_a_whole_sentence() {
     let sets = ["prompts={items: [Describe the sea at length.], chat: {thinking: false}}", "generate.max_tokens=80"];
+    // From halfway up the ramp a comma would do, so it starts early enough for a sentence to end first.
     let [cut, landed] =
-        ["null", "{start: 0.5}"].map(|ramp| answer(&[sets[0], sets[1], &format!("generate.eog_ramp={ramp}")]));
-    assert_eq!((&cut["finish"], &landed["finish"]), (&json!("length"), &json!("eos")));
+        ["null", "{start: 0}"].map(|ramp| answer(&[sets[0], sets[1], &format!("generate.eog_ramp={ramp}")]));
+    assert_eq!((&cut["finish"], &landed["finish"]), (&json!("length"), &json!("length")));
+    assert!(cut["usage"]["generated"] == 80 && landed["usage"]["generated"].as_u64() < Some(80));
     assert!(text(&cut, "text").starts_with(text(&landed, "text")));
     assert!(text(&landed, "text").trim_end().ends_with(['.', '!', '?']));
 }
