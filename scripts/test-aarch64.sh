@@ -19,4 +19,4 @@ on() {
 on cortex-a53 armv8 cpu_variants::each
 on neoverse-n1 dotprod cpu_variants::each
 # pauth-impdef takes a quick hash for pointer authentication, whose real one is slow to emulate.
-on max,sve=off,pauth-impdef=on i8mm cpu_variants::each "$@"
+on max,sve=off,pauth-impdef=on bf16 cpu_variants::each "$@"

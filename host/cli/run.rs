@@ -156,31 +156,32 @@ fn summary(manifest: &Manifest) -> String {
         );
     }
     let is_exact = manifest.session.as_ref().is_some_and(|session| session.precision == Some(Precision::Exact));
-    if is_exact && gains_from_fast(&manifest.model.description, device, timings.run) {
-        let cost = "but puts most rows some percent off, and a few far more";
-        lines.push(format!("  `session.precision: fast` is much faster with quantised weights, {cost}"));
+    if is_exact && device == "CPU" && timings.run > 60.0 {
+        let advice = cost_of_fast(&manifest.model.description, &manifest.cpu);
+        lines.extend(advice.map(|cost| format!("  `session.precision: fast` is much faster here, but {cost}")));
     }
     lines.join("\n")
 }
 
-/// Whether an exact run was long, and had quantised weights on the CPU. llama.cpp's description ends in their type.
-fn gains_from_fast(description: &str, device: &str, seconds: f64) -> bool {
-    seconds > 60.0 && device == "CPU" && !["F32", "F16"].iter().any(|float| description.contains(float))
+/// What `fast` costs on a variant of the CPU, if it gains much there. llama.cpp's description ends in the weights' type.
+fn cost_of_fast(description: &str, variant: &str) -> Option<&'static str> {
+    if ["F32", "F16"].iter().any(|float| description.contains(float)) {
+        crate::llama::has_fast_bf16(variant).then_some("rounds weights and activations to bf16")
+    } else {
+        Some("puts most rows some percent off, and a few far more")
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::gains_from_fast;
+    use super::cost_of_fast;
 
     #[test]
-    fn only_a_long_run_of_quantised_weights_on_the_cpu_is_told_of_the_fast_precision() {
-        assert!(gains_from_fast("llama 1.7B Q4_K - Medium", "CPU", 90.0));
-        assert!(!gains_from_fast("llama 1.7B Q4_K - Medium", "CPU", 9.0));
-        assert!(!gains_from_fast("llama 1.7B Q8_0", "CUDA0", 90.0));
-        assert!(["all F32", "F16", "BF16"].iter().all(|float| !gains_from_fast(
-            &format!("llama 1.7B {float}"),
-            "CPU",
-            90.0
-        )));
+    fn the_fast_precision_is_advised_for_quantised_weights_and_for_floats_with_bf16_instructions() {
+        assert!(cost_of_fast("llama 1.7B Q4_K - Medium", "avx2").is_some_and(|cost| cost.contains("percent")));
+        for description in ["llama 1.7B all F32", "llama 1.7B F16", "llama 1.7B BF16"] {
+            assert_eq!(cost_of_fast(description, "avx512"), None);
+            assert!(cost_of_fast(description, "avx512-bf16").is_some_and(|cost| cost.contains("bf16")));
+        }
     }
 }

@@ -25,6 +25,11 @@ pub fn cpu_variants() -> Vec<String> {
     names.take_while(|name| !name.is_empty()).collect()
 }
 
+/// Whether a variant multiplies float weights in bf16 when the precision is `fast`.
+pub(crate) fn has_fast_bf16(variant: &str) -> bool {
+    variant.ends_with("bf16")
+}
+
 /// Fails if `TAPLINE_CPU` names a variant that could not be used.
 pub(super) fn check_variant() -> Result<(), Error> {
     match std::env::var_os("TAPLINE_CPU").filter(|wanted| !wanted.is_empty() && *wanted != *cpu_variant()) {

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::ptr;
 
-use super::{backend, cpu_variant, cpu_variants, shim, sys};
+use super::{backend, cpu_variant, cpu_variants, has_fast_bf16, shim, sys};
 
 type Tensor = *mut sys::ggml_tensor;
 
@@ -145,10 +145,12 @@ fn multiply(kind: sys::ggml_type, is_exact: bool, case: (usize, usize, Matrices)
     };
     let (values, mut tokens) = (tensors.random(width * height * all), tensors.random(shape.iter().product()));
     tokens.iter_mut().for_each(|value| *value *= LARGE);
-    let ((matrix, weights), input) =
+    let ((matrix, mut weights), input) =
         (tensors.store(kind, [width, height, all], &values), tensors.spread(shape, &tokens));
-    if !is_exact {
+    if !is_exact && !FLOATS.contains(&kind) {
         tokens.chunks_mut(32).for_each(round_to_8_bits);
+    } else if !is_exact && count > 1 && has_fast_bf16(&cpu_variant()) {
+        tokens.iter_mut().chain(&mut weights).for_each(|value| *value = half::bf16::from_f32(*value).to_f32());
     }
     // For each row of the result, its matrix and its input.
     let pairs: Vec<(usize, usize)> = match matrices {
@@ -213,6 +215,13 @@ fn a_fast_product_is_a_plain_loop_over_tokens_in_8_bits() {
 }
 
 #[test]
+fn a_fast_product_of_floats_is_a_plain_loop_in_bf16_where_that_is_faster() {
+    for (kind, case) in FLOATS.into_iter().flat_map(|kind| CASES.map(|case| (kind, case))) {
+        assert!(multiply(kind, false, case).map_or(cpu_variant() == "x86-64", are_near), "type {kind}, {case:?}");
+    }
+}
+
+#[test]
 fn attention_is_a_plain_loop_with_the_same_bits_for_a_token_alone() {
     let (tokens, cells, key_size, value_size) = (71, 301, 40, 24);
     // The mask has a window, a token that sees nothing, a bias, and a cell whose values have overflowed.
@@ -271,6 +280,6 @@ fn the_other_variants_pass_these_tests() {
         let mut command = Command::new(std::env::current_exe().unwrap());
         let output = command.args(["kernel_tests::", "--skip", "other_variants"]).env("TAPLINE_CPU", &variant).output();
         let text = String::from_utf8(output.unwrap().stdout).unwrap();
-        assert!(text.contains("test result: ok. 3 passed"), "{variant}: {text}");
+        assert!(text.contains("test result: ok. 4 passed"), "{variant}: {text}");
     }
 }

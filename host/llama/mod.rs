@@ -48,6 +48,7 @@ pub(crate) use arithmetic::Arithmetic;
 pub use arithmetic::{CacheType, Kernels, Precision};
 pub use armed::Armed;
 pub use batch::{Keep, Memory, Row};
+pub(crate) use cpu::has_fast_bf16;
 pub use cpu::{cpu_variant, cpu_variants};
 pub(crate) use cpu::{default_threads, trim_heap};
 pub use device::Gpu;

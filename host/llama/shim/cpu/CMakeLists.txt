@@ -6,7 +6,7 @@
 
 set(kernels
     attention.cpp blocked_attention.cpp listed_attention.cpp gelu.cpp
-    product.cpp float_product.cpp integer_product.cpp codes.cpp panel.cpp)
+    product.cpp float_product.cpp bf16_product.cpp integer_product.cpp codes.cpp panel.cpp)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;-Wall;-Wextra;-Wno-psabi")
 include_directories(.. ${CMAKE_CURRENT_BINARY_DIR})
@@ -114,4 +114,5 @@ else()
     variant(armv8 FLAGS -march=armv8-a)
     variant(dotprod EXTENDS armv8 FLAGS -march=armv8.2-a+dotprod WHERE "DOTPROD|ggml_vdotq" TRY "sdot v0.4s, v0.16b, v0.16b")
     variant(i8mm EXTENDS dotprod FLAGS -march=armv8.2-a+dotprod+i8mm WHERE MATMUL_INT8 TRY "smmla v0.4s, v0.16b, v0.16b")
+    variant(bf16 EXTENDS i8mm FLAGS -march=armv8.2-a+dotprod+i8mm+bf16 WHERE BF16_VECTOR TRY "bfdot v0.4s, v0.8h, v0.8h")
 endif()

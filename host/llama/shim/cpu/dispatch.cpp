@@ -21,7 +21,7 @@ using Function = void (*)();
 TL_TABLE(amx) TL_TABLE(avx512_bf16) TL_TABLE(avx512_vnni) TL_TABLE(avx512) TL_TABLE(avx_vnni) TL_TABLE(avx2)
 extern "C" const Function tl_table_x86_64[];
 #else
-TL_TABLE(i8mm) TL_TABLE(dotprod)
+TL_TABLE(bf16) TL_TABLE(i8mm) TL_TABLE(dotprod)
 extern "C" const Function tl_table_armv8[];
 #endif
 
@@ -95,7 +95,8 @@ auto variants() {
 auto variants() {
     // What ARMv8.2 may use: CRC32, ATOMICS and ASIMDRDM; then ASIMDDP.
     const bool dotprod = has(getauxval(AT_HWCAP), {7, 8, 12, 20});
-    return std::array<Variant, 3>{{
+    return std::array<Variant, 4>{{
+        {"bf16", tl_table_bf16, dotprod && has(getauxval(AT_HWCAP2), {13, 14})},
         {"i8mm", tl_table_i8mm, dotprod && has(getauxval(AT_HWCAP2), {13})},
         {"dotprod", tl_table_dotprod, dotprod},
         {"armv8", tl_table_armv8, true},

@@ -4,7 +4,6 @@
 // but the weights and the token decides the bits of a result.
 
 #include "panel.h"
-#include "tile.h"
 
 #ifdef TL_HAS_LANES
 
@@ -138,31 +137,13 @@ template <int COUNT, int VECTORS> struct FewTokens : InFloats {
 struct ManyTokens : InFloats {
     static constexpr int ROWS = 2 * LANES;
 
-    template <int COUNT>
-    [[gnu::noinline]] static void tile(const Pair * weights, int depth, const Packed * packed, int first, const Results & results) {
-        TL_UNROLL for (int token = 0; token < COUNT; token++) {
-            results.fetch(first + token, 0);
-            results.fetch(first + token, 1);
-        }
-        Pair sums[COUNT] = {};
-        accumulate(sums, weights, packed[first].values, sizeof(Packed) / sizeof(float), 1, depth);
-        TL_UNROLL for (int token = 0; token < COUNT; token++) {
-            results.put(first + token, 0, sums[token][0]);
-            results.put(first + token, 1, sums[token][1]);
-        }
-    }
-
     [[gnu::flatten]] static void multiply(Panel panel, const Packed * packed, const Results & results) {
         Pair weights[SPAN];
         // The next panel is fetched partly while this one is unpacked, and partly between its tiles.
         int steps = 0;
         const auto take = [&](int k, int vector, Floats unpacked) { weights[k][vector] = unpacked; };
         for_each_weight<2>(panel, take, [&] { panel.ahead.fetch(steps++ % 2); });
-        const int parts = (panel.ahead.parts * TILE + results.count - 1) / results.count;
-        for_each_tile<TILE>(0, results.count, [&](int first, auto size) {
-            panel.ahead.fetch(parts);
-            tile<size()>(weights, panel.depth, packed, first, results);
-        });
+        multiply_tiles<multiply_add>(weights, panel.depth, packed, panel.ahead, results);
     }
 };
 

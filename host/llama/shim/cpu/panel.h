@@ -5,6 +5,7 @@
 #include "codes.h"
 #include "product.h"
 #include "scratch.h"
+#include "tile.h"
 
 #ifdef TL_HAS_LANES
 
@@ -33,6 +34,8 @@ constexpr int STEP = 32;
 void multiply_floats(const Task & task);
 // With the tokens rounded to 8 bits. Null if there are no instructions for that. The type must have a coding.
 extern void (*const multiply_integers)(const Task & task);
+// With float weights and the tokens both rounded to bf16. Null if there are no fast instructions for that.
+extern void (*const multiply_bf16)(const Task & task);
 
 // The weights to fetch from memory while a panel is multiplied, in as many parts as the panel has rows.
 struct Ahead {
@@ -87,6 +90,30 @@ struct Results {
         }
     }
 };
+
+template <auto MULTIPLY_ADD, int COUNT, typename Weights, typename Packed>
+[[gnu::noinline]] static void multiply_tile(const Weights * weights, int depth, const Packed * packed, int first, const Results & results) {
+    TL_UNROLL for (int token = 0; token < COUNT; token++) {
+        results.fetch(first + token, 0);
+        results.fetch(first + token, 1);
+    }
+    Pair sums[COUNT] = {};
+    accumulate<MULTIPLY_ADD>(sums, weights, packed[first].values, sizeof(Packed) / sizeof(packed->values[0]), 1, depth);
+    TL_UNROLL for (int token = 0; token < COUNT; token++) {
+        results.put(first + token, 0, sums[token][0]);
+        results.put(first + token, 1, sums[token][1]);
+    }
+}
+
+// Passes all tokens over an unpacked panel of two vectors of rows, and fetches the rest of the next panel between the tiles.
+template <auto MULTIPLY_ADD, typename Weights, typename Packed>
+TL_INLINE void multiply_tiles(const Weights * weights, int depth, const Packed * packed, Ahead & ahead, const Results & results) {
+    const int parts = (ahead.parts * TILE + results.count - 1) / results.count;
+    for_each_tile<TILE>(0, results.count, [&](int first, auto size) {
+        ahead.fetch(parts);
+        multiply_tile<MULTIPLY_ADD, size()>(weights, depth, packed, first, results);
+    });
+}
 
 // A copy of a panel that lacks some of `height` rows or ends within a step, filled up with zeros.
 // It is f32 if the type is a rare one, which only ggml can unpack.

@@ -42,7 +42,7 @@ const std::vector<Task> & list_blocks(const ggml_tensor * node, int64_t most_tok
     return blocks;
 }
 
-template <bool IS_EXACT> void compute(ggml_tensor * node, int, int threads, void *) {
+template <auto & MULTIPLY> void compute(ggml_tensor * node, int, int threads, void *) {
     // Several tasks for each thread, so that one which is held up is made up for by the others.
     const int64_t wanted = threads == 1 ? 1 : 4 * threads, height = node->ne[0];
     // A task copies its tokens and unpacks its rows, so neither should be much fewer than the other.
@@ -54,7 +54,7 @@ template <bool IS_EXACT> void compute(ggml_tensor * node, int, int threads, void
         Task task = blocks[number / bands];
         task.top = number % bands * panels / bands * MOST_ROWS;
         task.bottom = std::min((number % bands + 1) * panels / bands * MOST_ROWS, height);
-        IS_EXACT ? multiply_floats(task) : multiply_integers(task);
+        MULTIPLY(task);
     }
 }
 
@@ -65,15 +65,15 @@ ggml_custom_op_t tl_product_kernel(const ggml_tensor * node, bool is_exact) {
         return nullptr;
     }
     const ggml_type type = node->src[0]->type;
+    // For one token, nothing is gained by rounding.
+    const bool is_batch = (node->src[2] != nullptr ? node->ne[2] : ggml_nrows(node)) > 1;
     if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16) {
-        return compute<true>;
+        return !is_exact && is_batch && multiply_bf16 != nullptr ? compute<multiply_bf16> : compute<multiply_floats>;
     }
     if (is_exact) {
-        return can_dequantise(type) && SPAN % ggml_blck_size(type) == 0 ? compute<true> : nullptr;
+        return can_dequantise(type) && SPAN % ggml_blck_size(type) == 0 ? compute<multiply_floats> : nullptr;
     }
-    // For one token, nothing is gained by unpacking.
-    const bool is_batch = (node->src[2] != nullptr ? node->ne[2] : ggml_nrows(node)) > 1;
-    return is_batch && multiply_integers != nullptr && coding_of(type) != nullptr ? compute<false> : nullptr;
+    return is_batch && multiply_integers != nullptr && coding_of(type) != nullptr ? compute<multiply_integers> : nullptr;
 }
 
 #else

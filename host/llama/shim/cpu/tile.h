@@ -1,4 +1,4 @@
-// The innermost loop of the products in f32 and of attention.
+// The innermost loop of the products in f32 or bf16, and of attention.
 #pragma once
 
 #include "lanes.h"
@@ -14,16 +14,17 @@ constexpr int TILE = REGISTERS == 32 ? 12 : 6;
 using Pair = Vectors<Floats, 2>;
 
 // Adds `pairs[k] * scalars[i * across + k * along]` to `sums[i]`, for each k below `depth` in turn.
-template <int COUNT>
-TL_INLINE void accumulate(Pair (&sums)[COUNT], const Pair * pairs, const float * scalars, ptrdiff_t across, ptrdiff_t along, int depth) {
+template <auto MULTIPLY_ADD = multiply_add, int COUNT, typename Vector, typename Scalar>
+TL_INLINE void accumulate(Pair (&sums)[COUNT], const Vectors<Vector, 2> * pairs, const Scalar * scalars, ptrdiff_t across,
+                          ptrdiff_t along, int depth) {
     _Pragma("GCC unroll 4") for (int k = 0; k < depth; k++, scalars += along) {
-        Floats first = pairs[k][0], second = pairs[k][1];
+        Vector first = pairs[k][0], second = pairs[k][1];
         pin(first);
         pin(second);
         TL_UNROLL for (int i = 0; i < COUNT; i++) {
-            const Floats scalar = broadcast(scalars[i * across]);
-            sums[i][0] = multiply_add(first, scalar, sums[i][0]);
-            sums[i][1] = multiply_add(second, scalar, sums[i][1]);
+            const Vector scalar = scalars[i * across] - Vector{};
+            sums[i][0] = MULTIPLY_ADD(first, scalar, sums[i][0]);
+            sums[i][1] = MULTIPLY_ADD(second, scalar, sums[i][1]);
         }
     }
 }
