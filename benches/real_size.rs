@@ -52,7 +52,10 @@ fn race(bench: &Bench, title: &str, source: &str, types: &[(Weights, &str)], wor
     let (types_of_peer, operations) = python.describe(repository, work);
 
     for _ in 0..bench.rounds {
-        table.add("peak", peak::in_f32(bench.threads) / operations);
+        for (kind, rate) in peak::rates(bench.threads) {
+            let name = format!("peak, {kind}");
+            table.add(&name, rate / operations).note(&name, format!("{:.0} Gop/s", rate / 1e9));
+        }
         let mut enter = |name: &str, found: &Captured, expected: &Captured| {
             let width = found.values.len() / tokens as usize;
             let rows = found.values.chunks(width).zip(expected.values.chunks(width));
@@ -78,12 +81,13 @@ fn race(bench: &Bench, title: &str, source: &str, types: &[(Weights, &str)], wor
             enter(&format!("{name}, stock"), &bare::capture(file, bench.threads, work), expected);
         }
     }
-    table.print(&format!("{title}; `peak` is the rate at the CPU's peak in f32"), "tokens/s");
+    table.print(&format!("{title}; a peak is the rate of the CPU's bare instructions"), "tokens/s");
     let peers = types_of_peer.iter().map(|dtype| format!("Transformers, {dtype}"));
     let best = peers.max_by(|a, b| table.median(a).total_cmp(&table.median(b))).unwrap();
     for ((_, name), precision) in types.iter().flat_map(|it| [(it, "exact"), (it, "fast")]) {
         let ours = format!("{name}, {precision}");
-        let [peak, peer, stock] = ["peak", &best, &format!("{name}, stock")].map(|other| table.ratio(&ours, other));
-        println!("  {ours}: {peak} the peak, {peer} {best}, {stock} stock");
+        let [peak, peer, stock] =
+            ["peak, f32", &best, &format!("{name}, stock")].map(|other| table.ratio(&ours, other));
+        println!("  {ours}: {peak} the f32 peak, {peer} {best}, {stock} stock");
     }
 }

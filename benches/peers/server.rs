@@ -15,13 +15,19 @@ pub struct LlamaServer {
     agent: ureq::Agent,
 }
 
+/// Returns the program's path.
+fn build_for_this_cpu() -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/build-llama-server.sh");
+    let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "llama-server could not be built");
+    String::from_utf8(output.stdout).unwrap().trim_end().to_owned()
+}
+
 impl LlamaServer {
     pub fn start(model: &Path, streams: usize, threads: usize) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let flags = format!("--port {port} --parallel {streams} --ctx-size {} --threads {threads}", streams * 256);
-        // conda-forge's is built without AVX.
-        let program = std::env::var_os("LLAMA_SERVER").map_or_else(|| super::program("llama-server"), Into::into);
-        let mut command = Command::new(program);
+        let mut command = Command::new(std::env::var("LLAMA_SERVER").unwrap_or_else(|_| build_for_this_cpu()));
         command.args(flags.split(' ')).args(["--host", "127.0.0.1", "--device", "none", "--cache-ram", "0", "--model"]);
         let mut server = Self {
             child: command.arg(model).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(),
