@@ -32,7 +32,7 @@ pub use recipe::{ChatUse, Recipe, Truncate, Window};
 pub use template::Template;
 pub(crate) use utf8::Utf8Stream;
 pub(crate) use variants::Variants;
-pub(crate) use window::Prompts;
+pub(crate) use window::{Prompts, WindowIndex};
 
 use crate::llama::Token;
 

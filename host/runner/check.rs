@@ -140,7 +140,7 @@ fn fail_prompt(review: &Review, warnings: &mut Vec<Problem>, problem: Problem) {
 /// Makes prompts of a sample of the records, runs the selectors on them, and sizes the output and the session.
 fn dry_run(
     review: &Review,
-    SurveyedInput { input, survey }: &SurveyedInput,
+    SurveyedInput { input, survey, .. }: &SurveyedInput,
     plugins: &Plugins,
     loaded: LoadedModel,
     resolved: Resolved,

@@ -111,6 +111,7 @@ impl Run<'_> {
             if is_after_step { checkpointer.after_step(job, stats) } else { Ok(()) }
         };
         let mut prompts = self.input.prompts(&self.prepared);
+        self.input.windows.iter().for_each(|index| prompts.keep_to(&remaining, index));
         // Other shards' records are read too, to the very end, where a file that has changed shows.
         let is_remaining = |record: &Record| remaining.contains(&record.number);
         let mut left = prompts

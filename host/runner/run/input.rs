@@ -1,7 +1,7 @@
 //! A pipeline's own input.
 
 use crate::pipeline::{Input, Pipeline, Problem, Survey};
-use crate::prompt::{Prompts, Record};
+use crate::prompt::{Prompts, Record, WindowIndex};
 use crate::runner::{Error, Prepared};
 
 pub const NO_WINDOW: &str = "no row fills a window; lower `size`, or set `pack: true`";
@@ -10,6 +10,8 @@ pub const NO_WINDOW: &str = "no row fills a window; lower `size`, or set `pack: 
 pub struct SurveyedInput {
     pub input: Input,
     pub survey: Survey,
+    /// Only a shard, which has to count the windows, has it.
+    pub windows: Option<WindowIndex>,
 }
 
 impl SurveyedInput {
@@ -21,7 +23,7 @@ impl SurveyedInput {
             let message = "there are no prompts; give `items`, or a `file` that has rows";
             return Err(pipeline.problem(&["prompts"], message));
         }
-        Ok(Self { input, survey })
+        Ok(Self { input, survey, windows: None })
     }
 
     /// Reads the records again. The last item is an error if a file has changed since the survey.

@@ -20,7 +20,10 @@ impl Run<'_> {
 
         let total = match self.prepared.resolved.plan.prompts.window {
             None => self.input.survey.rows,
-            Some(_) => self.input.prompts(&self.prepared).try_fold(0, |count, window| window.map(|_| count + 1))?,
+            Some(_) => {
+                let index = self.input.prompts(&self.prepared).index()?;
+                self.input.windows.insert(index).total
+            }
         };
         let Prepared { pipeline, resolved, .. } = &mut self.prepared;
         if total == 0 {
