@@ -129,3 +129,38 @@ pub fn neighbours(bench: &Bench) {
         println!("  the stream's longest gap between tokens: {longest_gap:.2} s");
     }
 }
+
+/// The time to the first token of a chat's tenth turn, on a host that has never seen the chat and on one that held it.
+pub fn reuse(bench: &Bench) {
+    let sampler = json!([{"logit_bias": {"2": -100, "0": -100}}, "greedy"]);
+    let generate = json!({"max_tokens": 48, "sampler": sampler});
+    let capture = json!({"x": {"layers": 14, "tokens": "generated"}});
+    bench.write("chat.yaml", &json!({"model": {"source": SMOL}, "generate": generate, "capture": capture}).to_string());
+    let notes = |days: std::ops::Range<usize>| {
+        String::from_iter(days.map(|day| format!("On day {day} the ferry left at dawn. ")))
+    };
+    let mut usage = json!(null);
+    bench.compare("the first token of a chat's tenth turn: cold against cached", "s", || {
+        let mut messages = vec![json!({"role": "system", "content": notes(100..270)})];
+        let mut answer = |host: &Host, messages: &[serde_json::Value]| {
+            let (clock, mut events) =
+                (Instant::now(), host.stream("chat", json!({"prompts": [{"messages": messages}]})));
+            events.find(|(name, _)| name == "token").unwrap();
+            let (seconds, result) =
+                (clock.elapsed().as_secs_f64(), events.find(|(name, _)| name == "result").unwrap().1);
+            usage = result["usage"].clone();
+            (seconds, result["text"].clone())
+        };
+        let (host, cold) = (Host::start(bench.serve()), Host::start(bench.serve()));
+        for turn in 0..9 {
+            messages.push(json!({"role": "user", "content": notes(turn..turn + 2) + "What happened next?"}));
+            let (_, text) = answer(&host, &messages);
+            messages.push(json!({"role": "assistant", "content": text}));
+        }
+        messages.push(json!({"role": "user", "content": notes(9..11) + "What happened next?"}));
+        let [cold, cached] = [&cold, &host].map(|host| answer(host, &messages));
+        assert_eq!(cold.1, cached.1);
+        [cold.0, cached.0]
+    });
+    println!("  the last turn's tokens: {usage}");
+}

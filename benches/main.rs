@@ -62,6 +62,7 @@ enum Name {
     Streams,
     OneStream,
     Neighbours,
+    Reuse,
     Choices,
     Lens,
     Patching,
@@ -111,6 +112,7 @@ fn main() {
             Name::PluginStart => plugins::start(&bench),
             Name::HostStreams => host::streams(&bench),
             Name::Neighbours => host::neighbours(&bench),
+            Name::Reuse => host::reuse(&bench),
             Name::Reload => host::reload(&bench),
             Name::Soak => host::soak(&bench, arguments.minutes.max(1)),
         }

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a command with CHROMIUM naming a browser for the report's tests.
+# Runs a command with CHROMIUM naming a browser for the tests of the report and the host's page.
 set -eu
 . "$(dirname "$0")/packages.sh"
 

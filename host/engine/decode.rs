@@ -177,6 +177,12 @@ impl Engine {
         self.pace.step = Some(step);
     }
 
+    /// Keeps sequences that generated in the cache, so that a chat's next turn computes only what is new.
+    /// Call it before the first task.
+    pub(crate) fn keep_history(&mut self) {
+        self.sizer.keeps_history = true;
+    }
+
     pub(crate) fn tasks(&self) -> usize {
         self.tasks.len()
     }

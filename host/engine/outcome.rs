@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 
 use super::{Frame, Score, Unpatched};
 use crate::llama::Token;
-use crate::prompt::{Columns, Prompt, Record};
+use crate::prompt::{Columns, Prompt, Record, ToolCall};
 
 /// The result of one prompt. It is stored as a line of `results.jsonl`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,6 +55,9 @@ pub struct Outcome {
     /// How long generation took. It is not stored, so that a rerun gives the same bytes.
     #[serde(skip)]
     pub latency: Latency,
+    /// If it generated, how many of its prompt's tokens were in the cache already. It is not stored either.
+    #[serde(skip)]
+    pub cached_tokens: u64,
     /// Why the prompt failed, if it did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -103,6 +106,9 @@ pub struct Answer {
     pub text: String,
     /// What was inside thought blocks.
     pub thoughts: String,
+    /// The calls that `text` makes of the chat's tools.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
     /// Every token that the model chose, but the one that ended generation.
     pub token_ids: Vec<Token>,
     /// The text of each of those tokens.
@@ -174,6 +180,13 @@ pub enum Finish {
     ToolCall,
     /// A plugin halted it.
     Plugin,
+}
+
+impl Finish {
+    /// Whether the answer was broken off, so that a tool call in it may be incomplete.
+    pub(crate) fn is_cut_short(self) -> bool {
+        matches!(self, Self::Length | Self::Plugin)
+    }
 }
 
 /// The plugin that stopped a generation.

@@ -106,7 +106,8 @@ impl Engine {
     /// Moves to a session that suits the work. If only a smaller one could be created, returns the reason.
     fn resize(&mut self, work: &[Demand]) -> Result<Option<String>, Error> {
         let (held, mut budget) = (self.session.as_ref().map(|(_, sizes)| *sizes), self.sizer.budget);
-        let Some(need) = self.sizer.need(work, budget.most) else { return Ok(None) };
+        let Some(mut need) = self.sizer.need(work, budget.most) else { return Ok(None) };
+        need.wanted = self.sizer.with_history(need.wanted, self.scheduler.history());
         self.needed_bytes = self.sizer.bytes(need.wanted);
         let Some(mut next) = self.next_sizes(need, held, budget) else { return Ok(None) };
         if let Some((_, sizes)) = &mut self.session
@@ -118,6 +119,9 @@ impl Engine {
 
         // The old session is freed first, so that the two never take memory together.
         let mut snapshot = None;
+        if !self.scheduler.fits(self.sizer.capacity(next.actual)) {
+            self.scheduler.drop_history();
+        }
         if let Some((mut old, _)) = self.session.take() {
             apply(&mut old, &self.scheduler.take_edits())?;
             snapshot = self.scheduler.has_cached_tokens().then(|| old.snapshot());

@@ -1,5 +1,6 @@
 //! Scores: the log-probabilities of a prompt's own tokens and of some choices that could follow it, and their metrics.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,8 @@ pub struct Scoring {
     pub(crate) choices: Choices,
     /// Renders the index of the right choice.
     pub(crate) correct: Option<Template>,
+    /// If it ranks tokens, the number of the likeliest that it reports in each place.
+    pub(crate) top: Option<usize>,
     /// Its one site gives the log-probability of the token that comes next.
     pub(super) group: SiteGroup,
 }
@@ -39,10 +42,45 @@ impl Scoring {
         choices: Choices,
         correct: Option<Template>,
     ) -> Result<Self, String> {
-        let readout = Readout::logits(model, true, true, Kept::Next)?;
+        Ok(Self { prompt, choices, correct, top: None, group: Self::group(model, None)? })
+    }
+
+    /// Scores the prompt's own tokens, and ranks each among `top` of the likeliest in its place.
+    pub(crate) fn ranking(model: &Model, top: usize) -> Result<Self, String> {
+        let group = Self::group(model, Some(top.min(model.vocab_size())))?;
+        Ok(Self { prompt: true, choices: Choices::Templates(Vec::new()), correct: None, top: Some(top), group })
+    }
+
+    fn group(model: &Model, top: Option<usize>) -> Result<SiteGroup, String> {
+        let readout = Readout::logits(model, true, true, Kept::Next(top))?;
         let graph = model.graph().map_err(|error| error.to_string())?;
         let site = Site::point(graph, Point::FinalNorm, 0).map_err(|error| error.to_string())?;
-        Ok(Self { prompt, choices, correct, group: [site.with_readout(&Arc::new(readout))?].into() })
+        Ok([site.with_readout(&Arc::new(readout))?].into())
+    }
+}
+
+/// What the model makes of a token, given those before it.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct ScoredToken {
+    pub logprob: f32,
+    pub is_greedy: bool,
+    /// 1 for the likeliest token. Only a [ranking](Scoring::ranking) gives this and `top`.
+    pub rank: Option<usize>,
+    /// The likeliest tokens in its place with their log-probabilities, likeliest first.
+    pub top: Vec<(Token, f32)>,
+}
+
+impl ScoredToken {
+    /// Reads what [`Kept::Next`] writes.
+    pub(super) fn read(values: &[f32]) -> Self {
+        let ranked = values.get(3..).unwrap_or_default();
+        let (logprobs, ids) = ranked.split_at(ranked.len() / 2);
+        Self {
+            logprob: values[0],
+            is_greedy: values[1] > 0.0,
+            rank: values.get(2).map(|&rank| rank as usize),
+            top: ids.iter().zip(logprobs).map(|(&id, &logprob)| (id as Token, logprob)).collect(),
+        }
     }
 }
 
@@ -59,6 +97,9 @@ pub struct Score {
     pub best: Option<usize>,
     /// The index of the right choice, if the pipeline names one.
     pub correct: Option<usize>,
+    /// The prompt's tokens by position, if they were ranked. They are not stored.
+    #[serde(skip)]
+    pub(crate) ranked: BTreeMap<usize, ScoredToken>,
 }
 
 /// A text that could follow a prompt, and how likely the model finds it.

@@ -120,6 +120,8 @@ pub(super) struct Sizer {
     /// Whether rows can go through the last layer without getting logits. The plain path leaves the head as it is.
     pub narrows_head: bool,
     pub budget: Budget,
+    /// Whether sequences that generated are to stay cached for a chat's next turn.
+    pub keeps_history: bool,
 }
 
 impl Sizer {
@@ -140,6 +142,7 @@ impl Sizer {
             budget: options.memory.map_or_else(|| model.default_budget(), |Bytes(cap)| Budget { cap, most: cap }),
             options,
             draft,
+            keeps_history: false,
         };
         // `bytes` cannot report an error, so we look for one now.
         sizer.session(sizer.least(1, 0, false)).planned_bytes(model, false)?;
@@ -238,6 +241,18 @@ impl Sizer {
         })
     }
 
+    /// A size that also has room for a history of so many slots and cells, as far as the settings allow.
+    pub fn with_history(&self, size: Size, (slots, cells): (usize, usize)) -> Size {
+        if slots == 0 {
+            return size;
+        }
+        // A session that grows is copied, so it gets several slots at once where those are cheap.
+        let least = if self.memory == Memory::Plain { 8 } else { 2 };
+        let sequences = (size.sequences + slots).next_power_of_two().max(least).min(self.most_sequences(true));
+        let cache = self.padded((size.cache + cells).min(self.options.cache.unwrap_or(SHARED_CACHE)));
+        size.max(Size { sequences, cache, ..size })
+    }
+
     /// The sequences that a session gets at most, however many tasks there are.
     pub fn most_sequences(&self, generates: bool) -> usize {
         match self.memory {
@@ -322,13 +337,13 @@ impl Sizer {
     }
 
     pub fn capacity(&self, size: Size) -> Capacity {
+        let can_reuse = self.options.is_fast() && self.draft.as_ref().and_then(Draft::helper).is_none();
         Capacity {
             rows: self.batch(size),
             slots: size.sequences,
             cells: size.cache,
-            share: self.options.is_fast()
-                && matches!(self.memory, Memory::Plain | Memory::Sliding)
-                && self.draft.as_ref().and_then(Draft::helper).is_none(),
+            share: can_reuse && matches!(self.memory, Memory::Plain | Memory::Sliding),
+            keeps_history: can_reuse && self.keeps_history,
             window: self.model.window().unwrap_or(usize::MAX),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::generate::{Sampled, Split};
 use super::patch::PatchTask;
+use super::score::ScoredToken;
 use super::site::Depth;
 use super::steer::{Intervention, Steered, mix};
 use super::step_tap::{Arguments, SiteGroup};
@@ -239,7 +240,7 @@ pub(super) enum EventKind {
     /// A group's rows at a position of the prompt. These events come in order of position.
     Read { group: usize, position: usize, values: Arc<[f32]> },
     /// The log-probability of the token at a position, of the prompt or of one of its choices.
-    Scored { choice: Option<usize>, position: usize, logprob: f32, is_greedy: bool },
+    Scored { choice: Option<usize>, position: usize, scored: ScoredToken },
     /// A patched prompt's metric without any patch.
     Unpatched(Unpatched),
     /// A generated token, with each group's rows for it.
@@ -248,6 +249,8 @@ pub(super) enum EventKind {
     Injected { position: usize, tokens: Vec<Token> },
     /// The number of drafted tokens that a step checked. An engine that drafts sends it at least once.
     Drafted(usize),
+    /// So many of the first tokens of a prompt that generates were in the cache.
+    Reused(usize),
     /// How long generation has taken so far.
     Latency(Latency),
     /// The last event of a task that generates: why it ended, text that had been held back, and the

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::generate::{Generator, Next, Sampled, Split};
 use super::scheduler::{Sequence, Span};
+use super::score::ScoredToken;
 use super::site::Depth;
 use super::step_tap::{Arguments, StepTap};
 use super::task::EventKind;
@@ -31,6 +32,7 @@ pub(super) struct TaskState {
     /// A token that is being fed back, and is reported once its rows are read.
     unreported: Option<Sampled>,
     started: Option<Instant>,
+    has_advanced: bool,
     latency: Latency,
 }
 
@@ -90,7 +92,8 @@ impl TaskState {
             depth,
             generates,
         };
-        (Self { task, length, generator: None, unreported: None, started: None, latency: Latency::default() }, sequence)
+        let (generator, unreported, started, has_advanced, latency) = Default::default();
+        (Self { task, length, generator, unreported, started, has_advanced, latency }, sequence)
     }
 
     /// The most drafted tokens that could be accepted after its latest token.
@@ -155,17 +158,15 @@ impl TaskState {
         result: &StepResult,
         report: &mut impl FnMut(EventKind),
     ) -> (NextAction, usize) {
+        if !std::mem::replace(&mut self.has_advanced, true) && span.reused > 0 && self.task.generate.is_some() {
+            report(EventKind::Reused(span.reused));
+        }
         let values = |wanted: &PendingRead| result.readings[wanted.reading].clone();
         for it in wanted.iter().filter(|it| it.position < self.task.tokens.len()) {
             let (choice, values) = (self.task.branch.checked_sub(1), values(it));
             report(match it.group {
                 Some(group) => EventKind::Read { group, position: it.position, values },
-                None => EventKind::Scored {
-                    choice,
-                    position: it.position + 1,
-                    logprob: values[0],
-                    is_greedy: values[1] > 0.0,
-                },
+                None => EventKind::Scored { choice, position: it.position + 1, scored: ScoredToken::read(&values) },
             });
         }
         let mut draft = &span.draft[..];

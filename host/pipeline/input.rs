@@ -127,6 +127,7 @@ impl Pipeline {
         // The file need not have what the variants add, and must have what they are made from.
         wanted.retain(|name| self.variants().columns().all(|added| added != name));
         wanted.extend(self.variants().by_name.values().flat_map(IndexMap::values).flat_map(|it| it.columns().to_vec()));
+        wanted.retain(|name| !self.variants().parameters.contains_key(name));
         wanted
     }
 

@@ -162,8 +162,11 @@ impl Pipeline {
             }
         };
         let recipe = prompts::recipe(&spec.prompts, &at.key("prompts"));
-        let variants =
-            Variants { samples: generate::samples(&spec, &at), ..prompts::variants(&spec.prompts, &at.key("prompts")) };
+        let variants = Variants {
+            samples: generate::samples(&spec, &at),
+            parameters: super::parameters::parameters(&spec, &at.key("parameters")),
+            ..prompts::variants(&spec.prompts, &at.key("prompts"))
+        };
         let wiring = plugins::wiring(&spec, folder.path, &at);
         wiring.plugins.iter().flat_map(Declaration::paths).for_each(|path| sources.note(path));
         let (path, sources, functions) = (path.to_owned(), sources.clone(), Default::default());
@@ -223,6 +226,12 @@ impl Pipeline {
 
     pub(crate) fn variants(&self) -> &Variants {
         &self.variants
+    }
+
+    /// The names in `prompts.chat.request_variables`, if it is written.
+    pub(crate) fn request_variables(&self) -> Option<&[String]> {
+        let Some(super::spec::Shape::Map(chat)) = &*self.spec.prompts.chat else { return None };
+        chat.request_variables.as_ref().map(|names| names.as_slice())
     }
 
     /// Makes a problem at a key path, such as `["model", "source"]`.

@@ -28,6 +28,7 @@ mod manifest;
 mod mismatches;
 mod model;
 mod narrow;
+mod parameters;
 mod patch;
 mod plugins;
 mod problem;

@@ -7,7 +7,8 @@ use super::sources::Folder;
 use super::spec::{ChatSpec, Named, PromptsSpec, Shape, Spec, WindowSpec};
 use crate::llama::{Model, Special};
 use crate::prompt::{
-    Chat, ChatTemplate, ChatUse, Media, MediaItem, Recipe, Template, Variants, Window, decode_media, thought_markers,
+    Chat, ChatTemplate, ChatUse, Media, MediaItem, Recipe, Template, Variants, Window, answer_header, decode_media,
+    thought_markers,
 };
 
 const MAX_VARIANTS: usize = 1000;
@@ -50,11 +51,11 @@ pub fn variants(spec: &PromptsSpec, at: &Cursor) -> Variants {
             columns.iter().map(|(column, source)| Ok((column.clone(), at.key(column).check(Template::new(source))?)));
         (name.clone(), at.keep_all(compiled))
     };
-    Variants { by_name: written.iter().map(variant).collect(), samples: None }
+    Variants { by_name: written.iter().map(variant).collect(), ..Variants::default() }
 }
 
 pub fn chat(spec: &PromptsSpec, model: &Model, folder: Folder, at: &Cursor) -> Result<ChatUse, Problem> {
-    let ChatSpec { system, thinking, template, tools, reply, variables } = match &*spec.chat {
+    let ChatSpec { system, thinking, template, tools, reply, variables, request_variables } = match &*spec.chat {
         None => return Ok(ChatUse::ForMessages),
         Some(Shape::Scalar(false)) => return Ok(ChatUse::Never),
         Some(Shape::Map(chat)) => chat.clone(),
@@ -69,8 +70,9 @@ pub fn chat(spec: &PromptsSpec, model: &Model, folder: Folder, at: &Cursor) -> R
             .chat_template(tools.is_some())
             .ok_or_else(|| at.problem("the model has no chat template").help("give one as `chat: {template: FILE}`"))?,
     };
-    // A model that never thinks needs no switch to turn thinking off.
-    let needs_switch = thinking.is_some_and(|on| on || thought_markers(&source).is_some());
+    // A model that never thinks needs no switch to turn thinking off, and gpt-oss gets a budget of 0 instead.
+    let thinks = thought_markers(&source).is_some_and(|(open, _)| answer_header(open).is_none());
+    let needs_switch = thinking.is_some_and(|on| on || thinks);
     let ignored = [
         ("thinking", needs_switch && !source.contains("enable_thinking")),
         ("tools", tools.is_some() && !source.contains("tools")),
@@ -83,6 +85,14 @@ pub fn chat(spec: &PromptsSpec, model: &Model, folder: Folder, at: &Cursor) -> R
     let words = Vec::from_iter(source.split(|c: char| !c.is_alphanumeric() && c != '_'));
     let unknown = Vec::from_iter(variables.keys().map(|name| (name.as_str(), !words.contains(&name.as_str()))));
     at.key("variables").forbid(&unknown, "with this chat template, which would ignore it");
+
+    for (index, name) in request_variables.iter().flat_map(|names| names.iter().enumerate()) {
+        let is_ours = ["messages", "tools", "add_generation_prompt"].contains(&&**name) || name.ends_with("_token");
+        if is_ours || !words.contains(&name.as_str()) {
+            let why = if is_ours { "tapline sets it" } else { "the chat template would ignore it" };
+            at.key("request_variables").key(index).refuse(format!("a request cannot set `{name}`, since {why}"));
+        }
+    }
 
     let mut chat =
         at.key("template").check(ChatTemplate::new(&source).and_then(|template| Chat::new(model, template)))?;

@@ -15,7 +15,7 @@ use super::{capture, draft, generate, manifest, prompts, score, session, steer};
 use crate::engine::{EngineOptions, Plan};
 use crate::llama::{Draft, Model};
 use crate::output::{CaptureInfo, Files, PatchInfo};
-use crate::prompt::ChatUse;
+use crate::prompt::{ChatUse, answer_header};
 
 /// A pipeline resolved against its model.
 #[derive(Debug, Clone)]
@@ -104,7 +104,13 @@ impl Pipeline {
                 ChatUse::Always(chat) => Some(chat.template.source().to_owned()),
                 _ => model.chat_template(false),
             };
-            let generation = generate::generation(written, model, template.as_deref(), folder, &at_generate);
+            let mut generation = generate::generation(written, model, template.as_deref(), folder, &at_generate);
+            if let (Ok(generation), ChatUse::Always(chat)) = (&mut generation, &plan.prompts.chat)
+                && chat.thinking == Some(false)
+                && generation.thinking.as_ref().is_some_and(|it| answer_header(&it.markers.open).is_some())
+            {
+                generation.limit_thoughts(0);
+            }
             plan.generate = at.keep(generation).map(Arc::new);
         }
         plan.score =

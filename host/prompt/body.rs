@@ -14,6 +14,8 @@ pub(super) struct Body {
     pub before: Vec<Token>,
     pub after: Vec<Token>,
     pub turns: Vec<Turn>,
+    /// The tools that a chat offers.
+    pub tools: Option<Vec<serde_json::Value>>,
 }
 
 /// The place of one chat message in a prompt's text.

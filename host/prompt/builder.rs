@@ -1,6 +1,7 @@
 //! Turns a record into text by a recipe, and the text into tokens that fit the context.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -10,8 +11,8 @@ use super::columns::{looks_like_messages, warn_of_messages_as_text};
 use super::error::warn_once;
 use super::media::{self, MediaLoader, MediaSource};
 use super::{
-    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, Truncate, Utf8Stream, chat, column,
-    is_conversation, missing_column, offsets,
+    Chat, ChatUse, Columns, Error, MEDIA_MARKER, Placed, Prompt, Recipe, Record, ToolParser, Truncate, Utf8Stream,
+    chat, column, is_conversation, missing_column, offsets,
 };
 use crate::llama::{MEDIA_TOKEN, Model, Part, Special, Token};
 
@@ -28,6 +29,8 @@ pub struct Builder {
     /// The model's own chat, compiled when a record first needs it.
     own_chat: Option<Chat>,
     loader: MediaLoader,
+    /// The tools that the latest prompt offers.
+    tools: Option<Vec<Json>>,
 }
 
 impl Recipe {
@@ -35,7 +38,7 @@ impl Recipe {
     /// cost of rendering a chat once more for each message.
     pub(crate) fn builder(&self, model: &Model, context: usize, with_turns: bool) -> Builder {
         let loader = MediaLoader::new(self.media.clone());
-        Builder { recipe: self.clone(), model: model.clone(), context, with_turns, own_chat: None, loader }
+        Builder { recipe: self.clone(), model: model.clone(), context, with_turns, own_chat: None, loader, tools: None }
     }
 }
 
@@ -52,7 +55,8 @@ impl Builder {
         {
             return Err(Error::Column(missing_column(&[id], &record.columns)));
         }
-        let Body { text, tokens, before, after, turns } = self.body(&record.columns)?;
+        let Body { text, tokens, before, after, turns, tools } = self.body(&record.columns)?;
+        self.tools = tools;
         if tokens.is_empty() {
             return Err(Error::Empty);
         }
@@ -86,6 +90,14 @@ impl Builder {
         let (media, mut stream) = (media.collect(), Utf8Stream::default());
         let pieces = tokens.iter().map(|&token| stream.push(self.model.piece(token).unwrap_or_default())).collect();
         Ok(Prompt { record: record.clone(), text, pieces, tokens, offsets, turns, media })
+    }
+
+    /// The reader of calls in an answer to the prompt that was just built, if that offers tools.
+    pub(crate) fn tool_parser(&mut self) -> Option<Arc<ToolParser>> {
+        let tools = self.tools.take().filter(|tools| !tools.is_empty())?;
+        let chat = if let ChatUse::Always(chat) = &self.recipe.chat { chat } else { self.own_chat.as_ref()? };
+        let warn = |why: &String| warn_once(&format!("results get no `tool_calls`: {why}"));
+        chat.tool_parser(&tools).inspect_err(warn).ok()
     }
 
     /// A record's tokens, without truncation and without added tokens such as BOS.
@@ -153,7 +165,7 @@ impl Builder {
                     .options()
                     .tokenize(&text, |text| Ok(self.model.tokenize(text, Special { add: false, ..special })?))?;
                 let (before, after) = if special.add { self.model.affixes()? } else { Default::default() };
-                Ok(Body { text, tokens, before: before.into(), after: after.into(), turns: Vec::new() })
+                Ok(Body { text, tokens, before: before.into(), after: after.into(), ..Body::default() })
             }
         }
     }

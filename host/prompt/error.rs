@@ -28,6 +28,14 @@ pub enum Error {
     Llama(#[from] llama::Error),
 }
 
+impl Error {
+    /// Whether a prompt's error is that of one which is longer than the context.
+    pub(crate) fn means_too_long(message: &str) -> bool {
+        let Some(rest) = message.strip_prefix("the prompt ") else { return false };
+        rest.contains(" tokens, but the context holds ") || rest.contains(" far more than the context of ")
+    }
+}
+
 /// Logs a warning about the input once, however many records it applies to.
 pub(super) fn warn_once(message: &str) {
     const REMEMBERED: usize = 1000;

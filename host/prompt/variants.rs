@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::{Error, Record, Template};
+use super::{Error, Parameter, Record, Template, is_same_name};
 
 #[derive(Debug, Clone, Default)]
 pub struct Variants {
@@ -10,6 +10,8 @@ pub struct Variants {
     pub by_name: IndexMap<String, IndexMap<String, Template>>,
     /// The number of equal prompts that each variant gives.
     pub samples: Option<u64>,
+    /// The columns that every record gets first, unless it has them.
+    pub parameters: IndexMap<String, Parameter>,
 }
 
 impl Variants {
@@ -18,9 +20,9 @@ impl Variants {
     /// The column that holds the number of the record that a prompt came from.
     pub const ROW: &str = "source_row";
 
-    /// The names of the columns that any variant adds.
+    /// The names of the columns that any variant or parameter adds.
     pub fn columns(&self) -> impl Iterator<Item = &str> {
-        let added = self.by_name.values().flat_map(IndexMap::keys).map(String::as_str);
+        let added = self.by_name.values().flat_map(IndexMap::keys).chain(self.parameters.keys()).map(String::as_str);
         added.chain([Self::NAME, Self::ROW].into_iter().filter(|_| !self.by_name.is_empty()))
     }
 
@@ -42,16 +44,30 @@ impl Variants {
         })
     }
 
-    fn variants_of(&self, record: Record) -> Vec<Result<Record, Error>> {
-        if self.by_name.is_empty() {
-            return vec![Ok(record)];
+    /// Checks a record's own values of the parameters, and gives it the defaults of the others.
+    fn with_parameters(&self, mut record: Record) -> Result<Record, Error> {
+        for (name, Parameter { allowed, default, .. }) in &self.parameters {
+            let own = record.columns.keys().find(|column| is_same_name(column, name)).cloned();
+            let own = own.and_then(|column| record.columns.shift_remove(&column));
+            // An empty cell is a missing value, unless an empty text is allowed.
+            let own = own.filter(|it| !it.is_null() && (*it != "" || allowed.check(it).is_ok()));
+            let value = allowed.check(own.as_ref().unwrap_or(default));
+            let wrong = |problem| Error::Column(format!("{}: the parameter `{name}` {problem}", place(&record)));
+            let value = value.map_err(wrong)?;
+            record.columns.insert(name.clone(), value);
         }
+        Ok(record)
+    }
+
+    fn variants_of(&self, record: Record) -> Vec<Result<Record, Error>> {
+        let record = match self.with_parameters(record) {
+            Ok(record) if !self.by_name.is_empty() => record,
+            alone => return vec![alone],
+        };
         let variant = |(index, (name, templates)): (u64, (&String, &IndexMap<String, Template>))| {
             let mut columns = record.columns.clone();
             for (column, template) in templates {
-                let place =
-                    if record.origin.is_empty() { format!("row {}", record.number) } else { record.origin.clone() };
-                let failed = |error| Error::Column(format!("{place}: the variant `{name}`: {error}"));
+                let failed = |error| Error::Column(format!("{}: the variant `{name}`: {error}", place(&record)));
                 columns.insert(column.clone(), template.render(&record.columns).map_err(failed)?.into());
             }
             columns.extend([(Self::NAME.into(), name.as_str().into()), (Self::ROW.into(), record.number.into())]);
@@ -63,4 +79,8 @@ impl Variants {
         };
         (0..).zip(&self.by_name).map(variant).collect()
     }
+}
+
+fn place(record: &Record) -> String {
+    if record.origin.is_empty() { format!("row {}", record.number) } else { record.origin.clone() }
 }

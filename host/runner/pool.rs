@@ -29,6 +29,8 @@ pub struct WorkerPools {
     shared_workers: Option<usize>,
     /// How long a worker keeps a session that no job needs.
     idle: Duration,
+    /// Whether workers keep finished chats in their caches.
+    keeps_history: bool,
     cores: Cores,
     metrics: WorkerMetrics,
 }
@@ -68,12 +70,12 @@ impl WorkerPools {
     /// Creates the pools of one runner. Their workers take turns with all others that have these cores.
     pub fn on(cores: Cores) -> Self {
         let (pools, metrics) = Default::default();
-        Self { pools, shared_workers: None, idle: Duration::MAX, cores, metrics }
+        Self { pools, shared_workers: None, idle: Duration::MAX, keeps_history: false, cores, metrics }
     }
 
     /// Creates the pools of a host, where many jobs decode at once.
-    pub fn shared(workers: usize, idle: Duration, metrics: WorkerMetrics) -> Self {
-        Self { shared_workers: Some(workers), idle, metrics, ..Self::default() }
+    pub fn shared(workers: usize, idle: Duration, keeps_history: bool, metrics: WorkerMetrics) -> Self {
+        Self { shared_workers: Some(workers), idle, keeps_history, metrics, ..Self::default() }
     }
 
     pub(super) fn get(
@@ -112,6 +114,9 @@ impl WorkerPools {
         for _ in 0..count {
             let mut engine = Engine::drafting(model, options.clone(), draft.clone())?;
             engine.pace(PACE);
+            if self.keeps_history {
+                engine.keep_history();
+            }
             if options.memory.is_none() {
                 engine.prefer_cap(engine.cap() / count as u64);
             }

@@ -80,7 +80,7 @@ impl Runner {
         let total = own.as_ref().filter(|_| plan.prompts.window.is_none()).map(|own| own.survey.rows);
         let records = own.iter().flat_map(SurveyedInput::records).chain(prepared.expand(records.into_iter().flatten()));
 
-        let mut job = self.start_stream(prepared, &job_id(), plan.clone(), sinks, true, cancel)?;
+        let mut job = self.start_stream(prepared, &job_id(), plan.clone(), sinks, &|_| true, cancel)?;
         on_event(Event::Started { total }, &job.active.stats);
         let mut prompts = plan.prompts.prompts(&prepared.loaded.model, records);
         let decoded = job.active.decode_records::<Error>(
@@ -115,7 +115,7 @@ impl Runner {
         id: &str,
         plan: Arc<Plan>,
         sinks: Vec<Box<dyn Sink>>,
-        with_frames: bool,
+        wants_frames_of: &dyn Fn(usize) -> bool,
         cancel: CancelToken,
     ) -> Result<StreamJob, Error> {
         let (pipeline, workers) = (&prepared.pipeline, self.workers()?);
@@ -127,7 +127,8 @@ impl Runner {
         // Frames that wait for earlier prompts, or for a selector's verdict, must not fill the memory.
         hooks.spill = Some(Box::new(tempfile::spooled_tempfile(0)));
 
-        let reported = prepared.resolved.captures.values().map(|info| with_frames && info.file.is_some()).collect();
+        let captures = prepared.resolved.captures.values().enumerate();
+        let reported = captures.map(|(index, info)| wants_frames_of(index) && info.file.is_some()).collect();
         let seed = plan.generate.as_ref().map(|generation| generation.seed);
         let active = ActiveJob::new(workers, prepared, plan, hooks, Some(reported), cancel);
         Ok(StreamJob { active, seed, sink_folder })

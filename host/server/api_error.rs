@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::engine::JobError;
+use crate::prompt;
 use crate::runner::Error;
 
 #[derive(Debug)]
@@ -15,11 +16,13 @@ pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     field: Option<String>,
+    /// In place of the status's name.
+    code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string(), field: None }
+        Self { status, message: message.to_string(), field: None, code: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -29,6 +32,15 @@ impl ApiError {
     /// The message is the field's name followed by `problem`.
     pub fn field(field: &str, problem: impl Display) -> Self {
         Self { field: Some(field.to_owned()), ..Self::invalid(format!("`{field}` {problem}")) }
+    }
+
+    /// For a request that was translated: calls a field by the name that the client gave it.
+    pub fn renamed(mut self, ours: &str, theirs: &str) -> Self {
+        if self.field.as_deref() == Some(ours) {
+            self.message = self.message.replacen(ours, theirs, 1);
+            self.field = Some(theirs.to_owned());
+        }
+        self
     }
 
     pub fn too_large(found: impl Display, limit: impl Display, key: &str) -> Self {
@@ -49,7 +61,7 @@ impl ApiError {
 
     pub fn body(&self) -> Value {
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        let code = self.status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
+        let code = self.code.or(self.status.canonical_reason()).unwrap_or_default().to_lowercase().replace(' ', "_");
         json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": code}})
     }
 }
@@ -58,6 +70,9 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error {
             Error::Cancelled => Self::gone(),
+            Error::Job(JobError::Prompt { ref message, .. }) if prompt::Error::means_too_long(message) => {
+                Self { code: Some("context_length_exceeded"), ..Self::invalid(error) }
+            }
             Error::Prompt(_) | Error::Job(JobError::Prompt { .. }) => Self::invalid(error),
             _ => Self::internal(error),
         }

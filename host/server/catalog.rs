@@ -45,7 +45,12 @@ impl Catalog {
     }
 
     pub fn listing(&self) -> Json {
-        let entry = |(name, listed): (&String, &Listed)| json!({"name": name, "revision": listed.active.as_ref().map(|active| &active.id), "error": listed.error});
+        let entry = |(name, Listed { active, error }): (&String, &Listed)| {
+            let mut entry = active.as_ref().map_or(json!({}), |active| active.describe());
+            (entry["name"], entry["error"]) = (json!(name), json!(error));
+            entry["revision"] = json!(active.as_ref().map(|active| &active.id));
+            entry
+        };
         self.lock().pipelines.iter().map(entry).collect()
     }
 }

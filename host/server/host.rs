@@ -31,7 +31,12 @@ impl Host {
             queue: Arc::new(Semaphore::new(settings.queue)),
             readers: Semaphore::new(settings.queue),
             models: Arc::default(),
-            pools: Arc::new(WorkerPools::shared(settings.workers, settings.idle.0, metrics.workers.clone())),
+            pools: Arc::new(WorkerPools::shared(
+                settings.workers,
+                settings.idle.0,
+                settings.reuse,
+                metrics.workers.clone(),
+            )),
             metrics,
             settings,
             token,

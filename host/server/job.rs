@@ -20,8 +20,8 @@ pub struct JobRequest {
     /// The revision's plan, with the request's changes.
     pub plan: Plan,
     pub rows: Vec<Columns>,
-    /// Whether the response holds frames.
-    pub with_frames: bool,
+    /// The indices of the saved captures whose frames the response holds.
+    pub captures: Vec<usize>,
 }
 
 /// A job's id and limits. It is made before the job's thread, so that the connection can cancel the job.
@@ -46,6 +46,7 @@ struct ResponseSizes {
     frames: Vec<u64>,
     /// For a generated token.
     token: u64,
+    prompt_token: u64,
 }
 
 impl JobHandle {
@@ -58,26 +59,29 @@ impl JobHandle {
     pub fn run(
         &self,
         metrics: &Metrics,
-        JobRequest { revision, plan, rows, with_frames }: JobRequest,
+        JobRequest { revision, plan, rows, captures }: JobRequest,
         send: &mut dyn FnMut(Event) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         self.limits.check_prompts(rows.len())?;
         let (clock, plan, prepared) = (Instant::now(), Arc::new(plan), &revision.prepared);
-        let frames = prepared.resolved.captures.values();
+        let (frames, is_sent) = (prepared.resolved.captures.values().enumerate(), |index| captures.contains(&index));
         let sizes = ResponseSizes {
-            frames: frames.map(|info| info.frame_bytes() * u64::from(with_frames && info.file.is_some())).collect(),
+            frames: frames.map(|(index, info)| info.frame_bytes() * u64::from(is_sent(index))).collect(),
+            prompt_token: plan.score.as_ref().and_then(|it| it.top).map_or(0, |top| (top as u64 + 1) * LOGPROB_BYTES),
             token: plan.generate.as_ref().and_then(|it| it.logprobs).map_or(0, |top| (top as u64 + 1) * LOGPROB_BYTES),
         };
         let cancel = self.cancel.clone();
-        let mut job =
-            revision.runner.start_stream(prepared, &self.id, plan.clone(), Vec::new(), with_frames, cancel)?;
+        let mut job = revision.runner.start_stream(prepared, &self.id, plan.clone(), Vec::new(), &is_sent, cancel)?;
 
         let mut bytes = 0;
         let decoded = self.admit(&mut job.active.job, prepared, &plan, &sizes, rows).and_then(|tasks| {
             send(Event::Started { total: None })?;
             job.active.decode(tasks, Scheduling::Shared, &mut |event, _, _| {
                 bytes += match &event {
-                    Event::Finished(_, frames) => frames.iter().map(|frame| sizes.frames[frame.capture]).sum(),
+                    Event::Finished(outcome, frames) => {
+                        metrics.cached_tokens.inc_by(outcome.cached_tokens);
+                        frames.iter().map(|frame| sizes.frames[frame.capture]).sum()
+                    }
                     Event::Step(_) => sizes.token,
                     _ => return Ok(()),
                 };
@@ -112,7 +116,7 @@ impl JobHandle {
             let frames = job.forecast(&task, generated).into_iter().zip(&sizes.frames);
             bytes = frames
                 .map(|(count, size)| size.saturating_mul(count.unwrap_or(0) as u64))
-                .chain([sizes.token.saturating_mul(generated as u64)])
+                .chain([sizes.token.saturating_mul(generated as u64), sizes.prompt_token * task.prompt_tokens() as u64])
                 .fold(bytes, u64::saturating_add);
             self.limits.check_response(bytes)?;
             tasks.push(task);

@@ -21,6 +21,7 @@ pub struct Settings {
     pub queue: usize,
     pub drain: Time,
     pub idle: Time,
+    pub reuse: bool,
     pub events: bool,
     pub poll: Time,
     pub limits: RequestLimits,
@@ -49,6 +50,7 @@ impl Default for Settings {
             queue: 64,
             drain: Time(Duration::from_secs(60)),
             idle: Time(Duration::from_secs(300)),
+            reuse: true,
             events: true,
             poll: Time(Watcher::POLL),
             limits: RequestLimits::default(),
@@ -106,6 +108,7 @@ impl Settings {
             ("queue", self.queue != running.queue),
             ("drain", self.drain != running.drain),
             ("idle", self.idle != running.idle),
+            ("reuse", self.reuse != running.reuse),
             ("events", self.events != running.events),
             ("poll", self.poll != running.poll),
         ];

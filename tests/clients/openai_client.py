@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import openai
+from checks import client, post, prompt_of, refusal, refused, run_checks
 
-url, reference_path, embedded_path = sys.argv[1:]
-client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+reference_path, embedded_path = sys.argv[2:]
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 
 
@@ -18,14 +18,6 @@ def chat(model: str = "smol", **fields: Any) -> Any:
 
 def text(**fields: Any) -> str:
     return chat(**fields).choices[0].message.content
-
-
-def refused(call: Any, **fields: Any) -> str:
-    try:
-        call(**fields)
-    except openai.BadRequestError as error:
-        return error.param
-    raise AssertionError(f"{fields} was accepted")
 
 
 def check_models() -> None:
@@ -54,7 +46,8 @@ def check_chat_against_transformers() -> None:
     assert "".join(choice.delta.content or "" for choice in choices) == case["text"] and len(chunks) > 3
     assert sum(len(choice.logprobs.content) for choice in choices if choice.logprobs) == len(entries)
     assert [choice.finish_reason for choice in choices if choice.finish_reason] == [whole.choices[0].finish_reason]
-    assert (choices[0].delta.role, last.choices, last.usage) == ("assistant", [], whole.usage)
+    assert (choices[0].delta.role, last.choices, last.usage.total_tokens) == ("assistant", [], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
 
 
 def check_sampling() -> None:
@@ -84,7 +77,8 @@ def check_formats() -> None:
 def check_system_messages() -> None:
     own = [{"role": "developer", "content": "Be brief."}, *QUESTION]
     both = [{"role": "system", "content": "Be kind.\n\nBe brief."}, *QUESTION]
-    assert chat("kind", messages=own).usage == chat(messages=both).usage
+    assert prompt_of("kind", messages=own) == prompt_of("smol", messages=both)
+    assert text(model="kind", messages=own) == text(messages=both)
 
 
 def check_thoughts_and_halts() -> None:
@@ -127,11 +121,11 @@ def check_embeddings() -> None:
 
 
 def check_refusals() -> None:
-    tool = {"type": "function", "function": {"name": "f"}}
     wrong = {
-        "tools": [tool],
+        "tools": [{"type": "web_search"}],
+        "tool_choice": "required",
         "reasoning_effort": "low",
-        "store": True,
+        "store": "yes",
         "temperature": 3,
         "top_logprobs": 2,
         "logit_bias": {"99999999": 1},
@@ -142,12 +136,97 @@ def check_refusals() -> None:
     }
     assert [refused(chat, **{name: value}) for name, value in wrong.items()] == list(wrong)
     assert refused(chat, model="embed") == "model"
-    assert refused(client.completions.create, model="smol", prompt="a", echo=True) == "echo"
+    assert refused(client.completions.create, model="smol", prompt="a", suffix="b") == "suffix"
     assert refused(client.embeddings.create, model="embed", input="a", dimensions=8) == "dimensions"
     assert refused(client.embeddings.create, model="tokens", input="two tokens") == "model"
 
 
-for name, check in list(globals().items()):
-    if name.startswith("check_"):
-        check()
-print("all checks passed")
+def check_fields_that_change_nothing() -> None:
+    assert text(store=True, service_tier="flex", parallel_tool_calls=False, prompt_cache_key="k") == text()
+    assert text(reasoning_effort="none", extra_body={"chat_template_kwargs": {"enable_thinking": False}}) == text()
+
+
+def check_a_prompt_that_is_too_long() -> None:
+    for content in ["word " * 9000, "word " * 900_000]:
+        assert refusal(chat, messages=[{"role": "user", "content": content}]).code == "context_length_exceeded"
+    assert refusal(client.completions.create, model="smol", prompt=[5] * 9000).code == "context_length_exceeded"
+    assert refusal(client.responses.create, model="smol", input="word " * 9000).code == "context_length_exceeded"
+    assert refusal(chat, temperature=3).code == "bad_request"
+
+
+def check_tokenize() -> None:
+    with open(reference_path) as file:
+        case = json.load(file)["answers"][0]
+    assert post("/tokenize", model="smol", messages=case["messages"])["tokens"] == case["prompt_token_ids"]
+    found = post("/tokenize", model="smol", prompt="Łódź<|im_end|>", return_token_strs=True)
+    assert (found["count"], found["max_model_len"], found["token_strs"][-1]) == (
+        len(found["tokens"]),
+        8192,
+        "<|im_end|>",
+    )
+    assert post("/detokenize", model="smol", tokens=found["tokens"]) == {"prompt": "Łódź<|im_end|>"}
+    assert post("/tokenize", model="smol", prompt="")["tokens"] == []
+    assert refused(post, route="/tokenize", prompt="these pipelines have two models") == "model"
+    assert refused(post, route="/detokenize", model="smol", tokens=[-1]) == "tokens"
+
+
+def check_echo() -> None:
+    """A generated answer, sent back as a prompt, must get the log-probabilities that it was generated with."""
+    start = "The capital of France is"
+    made = client.completions.create(model="smol", prompt=start, max_tokens=6, logprobs=3).choices[0]
+    fields = {"model": "smol", "prompt": start + made.text, "echo": True, "logprobs": 3}
+    read = client.completions.create(**fields, max_tokens=0, extra_body={"prompt_logprobs": 2})
+    choice, logprobs = read.choices[0], read.choices[0].logprobs
+    assert (choice.text, read.usage.completion_tokens) == (fields["prompt"], 0)
+    assert [
+        choice.text[at : at + len(it)] for at, it in zip(logprobs.text_offset, logprobs.tokens, strict=True)
+    ] == logprobs.tokens
+    assert logprobs.token_logprobs[0] is logprobs.top_logprobs[0] is choice.prompt_logprobs[0] is None
+    assert np.allclose(logprobs.token_logprobs[5:], made.logprobs.token_logprobs, atol=1e-4)
+    assert [set(top) for top in logprobs.top_logprobs[5:]] == [set(top) for top in made.logprobs.top_logprobs]
+    own, *others = choice.prompt_logprobs[1].values()
+    assert (own["decoded_token"], own["logprob"]) == (" capital", logprobs.token_logprobs[1])
+    assert own["rank"] > 2 and [other["rank"] for other in others] == [1, 2]
+    [chunk] = client.completions.create(**fields, max_tokens=0, stream=True)
+    assert chunk.choices[0].logprobs.tokens == logprobs.tokens
+    assert len(chat(extra_body={"prompt_logprobs": 0}).prompt_logprobs) == chat().usage.prompt_tokens
+
+    # lm-evaluation-harness drops the last entry, which must never be the prompt's.
+    for ending in [{}, {"logit_bias": {"2": 100}}, {"logit_bias": {"49": 100}, "stop": "A"}]:
+        tokens = client.completions.create(**fields, **ending, max_tokens=1).choices[0].logprobs.tokens
+        assert tokens[:-1] == logprobs.tokens
+
+
+def check_responses() -> None:
+    fields = {"model": "smol", "instructions": "Be kind.", "input": "Name a colour.", "store": False}
+    whole = client.responses.create(**fields, include=["message.output_text.logprobs"], top_logprobs=2)
+    openai.types.responses.Response.model_validate(whole.to_dict())
+    assert whole.output_text == text(model="kind")
+    assert "".join(entry.token for entry in whole.output[0].content[0].logprobs) == whole.output_text
+    parts = [{"role": "user", "content": [{"type": "input_text", "text": "Name a colour."}]}]
+    cut = client.responses.create(**{**fields, "input": parts}, max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason, cut.usage.output_tokens) == (
+        "incomplete",
+        "max_output_tokens",
+        2,
+    )
+    assert whole.output_text.startswith(cut.output_text)
+
+    with client.responses.stream(model="thinks", input="?") as stream:
+        events, final = list(stream), stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == "yes"
+    assert [(item.type, item.content[0].text) for item in final.output] == [("reasoning", "hmm"), ("message", "yes")]
+    assert client.responses.create(model="halts", input="?").incomplete_details.reason == "content_filter"
+
+    schema = {"type": "object", "properties": {"colour": {"enum": ["teal"]}}, "required": ["colour"]}
+    shape = {"format": {"type": "json_schema", "name": "c", "schema": schema}}
+    assert (
+        json.loads(client.responses.create(**fields, text=shape, max_output_tokens=40).output_text)["colour"] == "teal"
+    )
+    assert refused(client.responses.create, **fields, previous_response_id="resp_1") == "previous_response_id"
+    assert refused(client.responses.create, **fields, max_output_tokens=10**9) == "max_output_tokens"
+    assert refused(client.responses.create, model="smol", input=[{"type": "item_reference", "id": "a"}]) == "input[0]"
+
+
+run_checks(globals())

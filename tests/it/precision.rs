@@ -21,6 +21,9 @@ fn each_setting_is_recorded_and_costs_no_more_accuracy_than_its_rounding() {
         assert_eq!(["precision", "cache_type", "kernels"].map(|key| run.manifest()["session"][key].take()), recorded);
         let worst = row_errors(run.array("x").view(), expected.slice(s![.., ..30, ..])).into_iter().fold(0.0, f32::max);
         eprintln!("{session}: {worst:.1e}");
+        // A CPU that multiplies in bf16 has the bound that `--verify` gives that type.
+        let is_bf16 = session.contains("fast") && run.manifest()["cpu"].as_str().unwrap().ends_with("bf16");
+        let bound = if is_bf16 { bound.max(4e-2) } else { bound };
         assert!(worst < bound && !seen.contains(&run.bytes("x.npy")), "{session}: {worst}");
         seen.push(run.bytes("x.npy"));
     }

@@ -100,3 +100,13 @@ fn the_monitor_halts_a_gloomy_answer_and_no_other() {
     let finishes = Vec::from_iter(printed.lines().filter_map(|line| Some(line.split_once(": ")?.0)));
     assert_eq!(finishes, ["length", "content_filter"], "{printed}");
 }
+
+#[test]
+fn the_harness_finds_the_steered_model_bleaker_than_the_plain_one() {
+    let (_, printed) = follow("evaluation");
+    let rows = printed.lines().filter(|line| line.starts_with("|outlook"));
+    let shares = Vec::from_iter(rows.map(|row| row.split('|').nth(7).unwrap().trim().parse::<f32>().unwrap()));
+    let page = std::fs::read_to_string(repo("docs/tutorials/evaluation.md")).unwrap();
+    assert!(shares[0] > shares[1] + 0.3, "{printed}");
+    assert!(page.contains(&format!("| `plain` | {} |\n| `steered` | {} |", shares[0], shares[1])), "{printed}");
+}

@@ -41,6 +41,8 @@ pub struct Generation {
     pub thinking: Option<Thinking>,
     /// The number of consecutive prompts that are samples of one input row.
     pub(crate) samples: Option<u64>,
+    /// Whether grammars see the marker that opens a thought block, and then nothing until the block has closed.
+    pub(crate) grammars_skip_thoughts: bool,
 }
 
 impl Generation {
@@ -57,7 +59,13 @@ impl Generation {
             logprobs: None,
             thinking: None,
             samples: None,
+            grammars_skip_thoughts: false,
         }
+    }
+
+    /// Lowers the budget for thoughts. Does nothing if the model has none.
+    pub(crate) fn limit_thoughts(&mut self, most: usize) {
+        self.thinking.iter_mut().for_each(|it| it.budget = Some(it.budget.map_or(most, |own| own.min(most))));
     }
 
     /// The most tokens that it can add to a prompt, not counting markers. Returns None if there is no limit.
@@ -162,7 +170,7 @@ impl Generator {
         let (piece, is_thought) = (self.utf8.push(self.model.piece(token)?), self.thoughts.is_inside());
         let split = self.thoughts.push(&piece);
         self.boundary.advance(&split.answer, self.utf8.is_mid_character());
-        self.constrained |= !self.thoughts.is_inside();
+        self.constrained = !self.thoughts.is_inside() || self.constrained && !self.settings.grammars_skip_thoughts;
         self.length += 1;
         let logprob = self.settings.logprobs.map(|top| logprob(&self.model, logits, token, top));
         Ok(Next::Token(Sampled {

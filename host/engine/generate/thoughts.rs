@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::llama::{Model, Token};
+use crate::prompt::answer_header;
 
 /// The texts that open and close a section, such as a thought block or a tool call. Neither is empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -41,6 +42,8 @@ pub struct Thoughts {
     /// A block has closed, and nothing but white space has come since.
     just_closed: bool,
     has_closed: bool,
+    /// Whether any of the answer has come, or its header.
+    has_answered: bool,
     thought_tokens: usize,
     answer_tokens: usize,
 }
@@ -89,7 +92,12 @@ impl Thoughts {
         let mut split = Split::default();
         let text = std::mem::take(&mut self.held) + piece;
         let mut rest = text.as_str();
-        while let Some((before, after)) = self.marker().and_then(|marker| rest.split_once(marker)) {
+        loop {
+            if let Some(after) = self.awaited_header().and_then(|header| rest.strip_prefix(header)) {
+                self.answer_tokens -= self.held_tokens;
+                (rest, self.held_tokens, self.has_answered) = (after, 0, true);
+            }
+            let Some((before, after)) = self.marker().and_then(|marker| rest.split_once(marker)) else { break };
             self.append(before, &mut split);
             if self.inside {
                 self.close();
@@ -102,7 +110,10 @@ impl Thoughts {
             }
             (rest, self.held_tokens) = (after, 0);
         }
-        let (settled, held) = rest.split_at(rest.len() - self.marker().map_or(0, |marker| partial_match(rest, marker)));
+        let (settled, held) = match self.awaited_header().is_some_and(|header| header.starts_with(rest)) {
+            true => ("", rest),
+            false => rest.split_at(rest.len() - self.marker().map_or(0, |marker| partial_match(rest, marker))),
+        };
         self.append(settled, &mut split);
         self.held = held.to_owned();
         if held.len() <= piece.len() {
@@ -121,6 +132,14 @@ impl Thoughts {
         self.thinking.as_ref().and_then(|thinking| thinking.budget).is_some_and(|budget| self.thought_tokens >= budget)
     }
 
+    fn header(&self) -> Option<&'static str> {
+        answer_header(&self.thinking.as_ref()?.markers.open)
+    }
+
+    fn awaited_header(&self) -> Option<&'static str> {
+        self.header().filter(|_| !self.inside && !self.has_answered)
+    }
+
     /// The marker that would come next.
     fn marker(&self) -> Option<&str> {
         let Markers { open, close } = &self.thinking.as_ref()?.markers;
@@ -132,7 +151,8 @@ impl Thoughts {
             return split.thoughts.push_str(text);
         }
         // Models put a blank line after a block. It is no part of the answer, and no stop string's.
-        let text = if self.just_closed { text.trim_start() } else { text };
+        let text = if self.just_closed && self.header().is_none() { text.trim_start() } else { text };
+        self.has_answered |= !text.is_empty();
         self.just_closed &= text.is_empty();
         split.answer.push_str(text);
     }
@@ -148,17 +168,31 @@ pub fn partial_match(text: &str, marker: &str) -> usize {
 mod tests {
     use super::*;
 
-    #[test]
-    fn markers_are_found_however_tokens_cut_them() {
-        let text = "a<b <think>x</y</think>\n\nc <thi";
+    /// The text must give the same answer and thoughts however tokens cut it.
+    fn assert_split((open, close): (&str, &str), text: &str, expected: (&str, &str)) {
         for size in 1..=text.len() {
-            let markers = Markers { open: "<think>".into(), close: "</think>".into() };
+            let markers = Markers { open: open.into(), close: close.into() };
             let mut thoughts = Thoughts { thinking: Some(Thinking { markers, budget: None }), ..Thoughts::default() };
             let mut splits: Vec<_> =
                 text.as_bytes().chunks(size).map(|it| thoughts.push(str::from_utf8(it).unwrap())).collect();
             splits.push(thoughts.flush());
             let joined: (String, String) = splits.into_iter().map(|split| (split.answer, split.thoughts)).unzip();
-            assert_eq!(joined, ("a<b c <thi".into(), "x</y".into()), "in pieces of {size}");
+            assert_eq!((&*joined.0, &*joined.1), expected, "in pieces of {size}");
+        }
+    }
+
+    #[test]
+    fn markers_are_found_however_tokens_cut_them() {
+        assert_split(("<think>", "</think>"), "a<b <think>x</y</think>\n\nc <thi", ("a<b c <thi", "x</y"));
+    }
+
+    #[test]
+    fn the_analysis_channel_is_thought_and_the_final_one_loses_its_header() {
+        let markers = crate::prompt::thought_markers("<|channel|>analysis<|message|>").unwrap();
+        let call = " to=functions.f<|channel|>commentary json<|message|>{}";
+        for (rest, answer) in [("<|channel|>final<|message|> Yes", " Yes"), (call, call)] {
+            assert_split(markers, rest, (answer, ""));
+            assert_split(markers, &format!("{}Hm.{}{rest}", markers.0, markers.1), (answer, "Hm."));
         }
     }
 }

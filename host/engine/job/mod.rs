@@ -124,6 +124,7 @@ impl Job {
         let built = self.builder.build(record).map(Arc::new);
         let failed = || Arc::new(Prompt { record: record.clone(), ..Prompt::default() });
         let mut state = PromptState::new(&self.resources.plan, built.as_ref().map_or_else(|_| failed(), Arc::clone));
+        state.tools = self.resources.plan.generate.as_ref().and_then(|_| self.builder.tool_parser());
         let task = built.map_err(Fault::from).and_then(|_| self.task(&mut state));
         self.prompts.insert(record.number, state);
         let task = self.apply_on_error(record.number, task)?;

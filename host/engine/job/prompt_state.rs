@@ -16,7 +16,7 @@ use crate::engine::{
     Fault, Frame, FramePhase, OnError, Origin, Outcome, Plan, Reconstruction, Step, StopCondition, Tokens,
 };
 use crate::llama::{Model, Token};
-use crate::prompt::Prompt;
+use crate::prompt::{Prompt, ToolParser};
 
 /// A result has the texts of so many of each row's top tokens.
 const SPELLED_RANKS: usize = 10;
@@ -39,6 +39,8 @@ pub struct PromptState {
     /// For each capture, its frames so far. They are provisional until the prompt succeeds.
     pub frames: Vec<Vec<(Origin, StoredValues)>>,
     pub scorer: Option<Scorer>,
+    /// If the prompt offers tools, the reader of their calls.
+    pub tools: Option<Arc<ToolParser>>,
     /// For each capture with an SAE, how well that has reconstructed the prompt's rows.
     pub reconstructions: BTreeMap<usize, Reconstruction>,
     transcript: Transcript,
@@ -71,6 +73,7 @@ impl PromptState {
             filters: Vec::new(),
             frames,
             scorer: None,
+            tools: None,
             reconstructions: BTreeMap::new(),
             transcript,
             has_ended: false,
@@ -94,8 +97,8 @@ impl PromptState {
     pub fn handle(&mut self, event: EventKind, resources: &mut JobResources) -> Result<Option<Step>, Fault> {
         let mut step = None;
         match event {
-            EventKind::Scored { choice, position, logprob, is_greedy } => {
-                self.scorer.iter_mut().try_for_each(|scorer| scorer.add(choice, position, logprob, is_greedy))?;
+            EventKind::Scored { choice, position, scored } => {
+                self.scorer.as_mut().map(|scorer| scorer.add(choice, position, scored)).transpose()?;
             }
             // An answer that a stop condition has ended goes on in the engine until the choices are scored too.
             _ if self.has_ended && !matches!(event, EventKind::Failed(_)) => {}
@@ -105,6 +108,7 @@ impl PromptState {
             EventKind::Token { sampled, reads } => step = Some(self.token(resources, sampled, reads)?),
             EventKind::Injected { position, tokens } => self.transcript.inject(position, tokens),
             EventKind::Drafted(count) => self.transcript.answer.draft.get_or_insert_default().add(count as u64, 0),
+            EventKind::Reused(count) => self.outcome.cached_tokens = count as u64,
             EventKind::Latency(latency) => self.outcome.latency = latency,
             EventKind::Ended { finish, rest, logprob } => {
                 self.transcript.answer.ending = logprob;
@@ -117,6 +121,9 @@ impl PromptState {
         if step.as_ref().is_some_and(|step| step.finish.is_some()) {
             self.finish(resources)?;
             let answer = self.outcome.answer.insert(std::mem::take(&mut self.transcript.answer));
+            if let Some(tools) = self.tools.take().filter(|_| !answer.finish.is_cut_short()) {
+                answer.tool_calls = tools.read(&answer.text).calls;
+            }
             self.outcome.usage.generated = answer.token_ids.len() as u64;
             self.outcome.usage.thinking = self.transcript.thinking_tokens;
         }

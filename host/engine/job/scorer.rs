@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::engine::score::Choices;
+use crate::engine::score::{Choices, ScoredToken};
 use crate::engine::steer::Steered;
 use crate::engine::task::Choice;
 use crate::engine::{Fault, Plan, Score, ScoredChoice, Scoring};
@@ -62,7 +62,8 @@ impl Scorer {
     }
 
     /// Takes the log-probability of the token at a position: of the prompt, or with `choice` of that choice.
-    pub fn add(&mut self, choice: Option<usize>, position: usize, logprob: f32, is_greedy: bool) -> Result<(), Fault> {
+    pub fn add(&mut self, choice: Option<usize>, position: usize, scored: ScoredToken) -> Result<(), Fault> {
+        let ScoredToken { logprob, is_greedy, .. } = scored;
         if !logprob.is_finite() {
             return Err(Fault::Prompt(format!("`score`, token {position}: the model computed {logprob}")));
         }
@@ -72,6 +73,7 @@ impl Scorer {
             }
             (None, logprobs) => logprobs.iter_mut().for_each(|logprobs| logprobs[position] = Some(logprob)),
         }
+        self.score.ranked.extend(scored.rank.is_some().then_some((position, scored)));
         self.awaited -= 1;
         Ok(())
     }

@@ -21,7 +21,7 @@ impl Readout {
         let rows_each = rows / block.requests.len();
         let (ranked, length) = match self.kept {
             Kept::Top(count) => (count, 2 * rows_each * width),
-            Kept::Next => (1, rows_each * width),
+            Kept::Next(top) => (top.unwrap_or(1).max(1), rows_each * width),
             _ => (0, rows_each * width),
         };
         let mut results = Vec::from_iter(block.requests.iter().map(|requests| vec![vec![0.0; length]; requests.len()]));
@@ -46,14 +46,22 @@ impl Readout {
                         Kept::Indices(indices) => out.iter_mut().zip(indices).for_each(|(out, &at)| *out = values[at]),
                         Kept::Tokens(_) => out.iter_mut().zip(named).for_each(|(out, at)| *out = values[at]),
                         Kept::Top(_) => super::top::write(&top, out, &mut ids[row * width..][..width]),
-                        Kept::Next => {
-                            named.for_each(|at| out.copy_from_slice(&[values[at], f32::from(top[0].1 == at)]))
-                        }
+                        Kept::Next(_) => named.for_each(|next| write_next(values, next, &top, out)),
                     }
                 }
             }
         }
         Ok((results, returned))
+    }
+}
+
+/// Fills `out` as [`Kept::Next`] says.
+fn write_next(values: &[f32], next: usize, top: &[(f32, usize)], out: &mut [f32]) {
+    out[..2].copy_from_slice(&[values[next], f32::from(top[0].1 == next)]);
+    if let [_, _, rank, ranked @ ..] = out {
+        *rank = 1.0 + values.iter().filter(|&&value| value > values[next]).count() as f32;
+        let (largest, ids) = ranked.split_at_mut(ranked.len() / 2);
+        super::top::write(top, largest, ids);
     }
 }
 

@@ -44,8 +44,9 @@ pub(crate) enum Kept {
     Tokens(Vec<NamedToken>),
     /// So many of the largest, with their ids.
     Top(usize),
-    /// The value of the token that comes next, and 1 if that is the largest or else 0.
-    Next,
+    /// The value of the token that comes next, and 1 if that is the largest or else 0. With a count, its rank follows,
+    /// and then so many of the largest values, and their ids.
+    Next(Option<usize>),
 }
 
 #[derive(Debug, Clone)]
@@ -130,7 +131,7 @@ impl Readout {
             Kept::Indices(indices) => indices.len(),
             Kept::Tokens(tokens) => tokens.len(),
             Kept::Top(count) => *count,
-            Kept::Next => 2,
+            Kept::Next(top) => top.map_or(2, |count| 3 + 2 * count),
         }
     }
 

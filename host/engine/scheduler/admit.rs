@@ -52,32 +52,31 @@ impl Scheduler {
             let reusable =
                 self.running.iter().filter(|_| self.capacity.share).map(|member| member.reusable_by(&sequence));
             let (source, length) = reusable.enumerate().max_by_key(|&(_, length)| length).unwrap_or_default();
-            self.trim_finished(&sequence, length);
-            let prefix = match &self.last_finished {
-                Some(last_finished) => &last_finished.cells[..],
-                None => self.running.get(source).map_or(&[][..], |member| &member.cells[..length]),
+            let finished = self.finished_prefix(&sequence, length);
+            let (source, length) = match finished {
+                Some(prefix) => (self.finished.get(prefix.index), prefix.length),
+                None => (self.running.get(source), length),
             };
+            let prefix = source.map_or(&[][..], |member| &member.cells[..length]);
             let reach = reach(&sequence, prefix, builder);
             if is_full && reach <= sequence.wanted_from {
                 return Err(sequence);
             }
-            let has_slot = self.last_finished.is_some() || !self.free_slots.is_empty();
+            let inherited = finished.filter(|&prefix| self.is_whole(prefix));
+            let has_slot = inherited.is_some() || !self.free_slots.is_empty();
             if has_slot && sequence.tokens.len() - reach + self.promised() <= self.cells.free() {
-                let cells = prefix.to_vec();
-                let Some(slot) = self
-                    .last_finished
-                    .take()
-                    .map(|last_finished| last_finished.slot)
-                    .or_else(|| self.fork(source, &cells))
-                else {
+                let (cells, from) = (prefix.to_vec(), source.map_or(0, |member| member.slot));
+                let inherited = inherited.map(|prefix| self.finished.remove(prefix.index));
+                let has_slid = inherited.as_ref().is_some_and(|member| member.has_slid);
+                let Some(slot) = inherited.map(|member| member.slot).or_else(|| self.fork(from, &cells)) else {
                     return Err(sequence);
                 };
-                self.running.push(RunningSequence { sequence, slot, cached: cells.len(), cells, has_slid: false });
+                self.running.push(RunningSequence { sequence, slot, cached: length, reused: length, cells, has_slid });
                 return Ok(());
             }
-            match self.idle_sequence() {
-                Some(idle) => self.evict(idle),
-                None => return Err(sequence),
+            if !self.shed_finished(finished) {
+                let Some(idle) = self.idle_sequence() else { return Err(sequence) };
+                self.evict(idle);
             }
         }
     }
@@ -90,26 +89,12 @@ impl Scheduler {
         self.running.iter().map(unfed).sum()
     }
 
-    /// Cuts the sequence that finished last to the prefix that `newcomer` can use, or drops it if a running one
-    /// offers as many tokens.
-    fn trim_finished(&mut self, newcomer: &Sequence, offered: usize) {
-        let Some(last_finished) = &mut self.last_finished else { return };
-        match last_finished.reusable_by(newcomer) {
-            length if length <= offered => self.drop_finished(),
-            length => {
-                self.cells.release(last_finished.cells.drain(length..));
-                last_finished.cached = length;
-                self.edits.push(CacheEdit::Truncate { slot: last_finished.slot, length });
-            }
-        }
-    }
-
-    /// Takes a free slot and gives it `cells`, which are a prefix of the running sequence `source`.
-    fn fork(&mut self, source: usize, cells: &[Cell]) -> Option<usize> {
+    /// Takes a free slot and gives it `cells`, which are a prefix of those of the slot `from`.
+    fn fork(&mut self, from: usize, cells: &[Cell]) -> Option<usize> {
         let to = self.free_slots.pop_first()?;
         if !cells.is_empty() {
             cells.iter().for_each(|&cell| self.cells.hold(cell));
-            self.edits.push(CacheEdit::Fork { from: self.running[source].slot, to, length: cells.len() });
+            self.edits.push(CacheEdit::Fork { from, to, length: cells.len() });
         }
         Some(to)
     }

@@ -2,7 +2,8 @@
 
 use super::*;
 
-const ROOMY: Capacity = Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX };
+const ROOMY: Capacity =
+    Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX, keeps_history: false };
 
 fn id(prompt: u64) -> SequenceId {
     SequenceId { job: 0, prompt, branch: 0 }
@@ -122,4 +123,31 @@ fn a_stream_gets_its_token_even_when_an_older_prompt_fills_a_small_step() {
     step(&mut scheduler);
     scheduler.extend(stream.id, &[1]);
     assert_eq!(step(&mut scheduler), [(0, 8), (1, 1)]);
+}
+
+/// Runs a turn of `length` tokens of one chat to its end, and returns how many of them were cached.
+fn turn(scheduler: &mut Scheduler, chat: u64, length: usize) -> usize {
+    scheduler.submit(vec![Sequence { wanted_from: length - 1, ..sequence(chat, length, true) }]);
+    let reused = scheduler.step(|_| 8).unwrap().spans[0].reused;
+    scheduler.finish(id(chat));
+    reused
+}
+
+#[test]
+fn the_history_gives_up_the_chat_that_was_used_least_recently() {
+    for (slots, cells) in [(3, 1000), (8, 40)] {
+        let mut scheduler = Scheduler::new(Capacity { slots, cells, keeps_history: true, ..ROOMY });
+        let turns = [(0, 10), (1, 10), (2, 10), (0, 11), (3, 10), (0, 12), (2, 11), (1, 11)];
+        assert_eq!(turns.map(|(chat, length)| turn(&mut scheduler, chat, length)), [0, 0, 0, 10, 0, 11, 10, 0]);
+    }
+}
+
+#[test]
+fn a_state_or_a_window_that_has_slid_is_continued_but_never_rewound() {
+    for (capacity, rewound) in
+        [(ROOMY, 10), (Capacity { window: 4, ..ROOMY }, 0), (Capacity { share: false, ..ROOMY }, 0)]
+    {
+        let mut scheduler = Scheduler::new(Capacity { keeps_history: true, ..capacity });
+        assert_eq!([10, 12, 11, 13].map(|length| turn(&mut scheduler, 0, length)), [0, 10, rewound, 12]);
+    }
 }

@@ -5,7 +5,7 @@
 //!
 //! The prefix tree is implicit. Within a step, sequences whose last cell and next token are the same share a row.
 //! Across steps, a new sequence starts from the longest cached prefix that ends before the first row that it
-//! captures, since a cached token yields no row.
+//! captures, since a cached token yields no row. That prefix is of a running sequence, or of a finished one.
 //!
 //! Invariants, which `tests.rs` checks:
 //! - A sequence gets each position from its first wanted one exactly once, in order.
@@ -23,6 +23,7 @@ mod admit;
 mod cells;
 #[cfg(test)]
 mod examples;
+mod finished;
 mod resize;
 mod sequence;
 #[cfg(test)]
@@ -51,6 +52,8 @@ pub struct Capacity {
     pub share: bool,
     /// The sliding window: the length at which a sequence may start to lose its first cells.
     pub window: usize,
+    /// Whether every sequence that generated stays cached when it has finished, until its room is needed.
+    pub keeps_history: bool,
 }
 
 /// A change to the cache, made before the step's decode.
@@ -78,6 +81,8 @@ pub struct Span {
     pub id: SequenceId,
     pub slot: usize,
     pub start: usize,
+    /// The tokens that the sequence found in the cache when it got its slot.
+    pub reused: usize,
     /// The step's row for each position from `start`.
     pub rows: Vec<usize>,
     /// The tokens of its last rows, if those are drafted.
@@ -129,8 +134,8 @@ pub struct Scheduler {
     free_slots: BTreeSet<usize>,
     /// Oldest first.
     running: Vec<RunningSequence>,
-    /// The sequence that finished last, kept for its prefix.
-    last_finished: Option<RunningSequence>,
+    /// Sequences that are kept for their prefixes, least recently finished first.
+    finished: Vec<RunningSequence>,
     /// Each job's queue.
     waiting: BTreeMap<u64, VecDeque<Sequence>>,
     /// Sequences that were evicted while idle. They queue again when they are extended.
@@ -149,7 +154,7 @@ impl Scheduler {
             cells: Cells::new(capacity.cells),
             free_slots: (0..capacity.slots).collect(),
             running: Vec::new(),
-            last_finished: None,
+            finished: Vec::new(),
             waiting: BTreeMap::new(),
             parked: HashMap::new(),
             paused: BTreeSet::new(),
@@ -191,10 +196,8 @@ impl Scheduler {
     /// Forgets a sequence, in whatever state.
     pub fn finish(&mut self, id: SequenceId) {
         if let Some(index) = self.running.iter().position(|member| member.sequence.id == id) {
-            let mut member = self.running.remove(index);
-            member.cached = member.cells.len();
-            let leaving = if self.capacity.share { self.last_finished.replace(member) } else { Some(member) };
-            leaving.map(|member| self.release(member));
+            let member = self.running.remove(index);
+            self.keep(member);
         } else if self.parked.remove(&id).is_none()
             && let Some(queue) = self.waiting.get_mut(&id.job)
         {
@@ -279,8 +282,8 @@ impl Scheduler {
     /// Adds as many of a running sequence's tokens to the step as fit. Returns its index, which evictions may change.
     fn feed(&mut self, mut index: usize, builder: &mut StepBuilder) -> usize {
         let Sequence { id, wanted_from, entry, depth, .. } = self.running[index].sequence;
-        let mut span =
-            Span { id, slot: self.running[index].slot, start: wanted_from, rows: Vec::new(), draft: Vec::new() };
+        let RunningSequence { slot, reused, .. } = self.running[index];
+        let mut span = Span { id, slot, start: wanted_from, reused, rows: Vec::new(), draft: Vec::new() };
         while builder.turn.jobs.contains(&id.job) && builder.turn.entry == entry {
             let member = &self.running[index];
             let is_full = match builder.turn.is_paced && member.is_streaming() {
@@ -314,13 +317,13 @@ impl Scheduler {
         index
     }
 
-    /// Frees cells for the running sequence at `index`, and keeps `index` up to date. It evicts the sequence that
-    /// finished last, then idle ones, then younger ones. None of these is in the step yet.
+    /// Frees cells for the running sequence at `index`, and keeps `index` up to date. It evicts finished
+    /// sequences, then idle ones, then younger ones. None of these is in the step yet.
     fn make_room(&mut self, index: &mut usize, cells: usize) -> bool {
-        if self.cells.free() < cells {
-            self.drop_finished();
-        }
         while self.cells.free() < cells {
+            if self.shed_finished(None) {
+                continue;
+            }
             let youngest = Some(self.running.len() - 1).filter(|youngest| youngest > index);
             let Some(victim) = self.idle_sequence().or(youngest) else { return false };
             *index -= usize::from(victim < *index);
@@ -332,10 +335,6 @@ impl Scheduler {
     fn idle_sequence(&self) -> Option<usize> {
         let rests = |sequence: &Sequence| sequence.is_idle() || self.is_paused(sequence.id.job);
         self.running.iter().rposition(|member| rests(&member.sequence) && member.cached == member.cells.len())
-    }
-
-    fn drop_finished(&mut self) {
-        self.last_finished.take().map(|last_finished| self.release(last_finished));
     }
 
     fn evict(&mut self, index: usize) {

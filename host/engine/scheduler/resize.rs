@@ -14,7 +14,7 @@ impl Scheduler {
 
     /// The slots and the cells that a cache must have in order to hold all that this one does.
     pub fn in_use(&self) -> (usize, usize) {
-        let slots = self.running.iter().chain(&self.last_finished).map(|member| member.slot + 1);
+        let slots = self.running.iter().chain(&self.finished).map(|member| member.slot + 1);
         (slots.max().unwrap_or(0), self.cells.used())
     }
 

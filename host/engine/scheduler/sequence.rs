@@ -55,6 +55,8 @@ pub struct RunningSequence {
     pub cells: Vec<Cell>,
     /// How many of the cells were filled before the step being built.
     pub cached: usize,
+    /// How many of them it started from.
+    pub reused: usize,
     /// Whether it has reached the end of the sliding window, so its first cells may be gone.
     pub has_slid: bool,
 }
@@ -67,7 +69,12 @@ impl RunningSequence {
 
     /// How many of this one's cached tokens `other` can start from.
     pub fn reusable_by(&self, other: &Sequence) -> usize {
-        let is_usable = self.sequence.entry <= other.entry && self.sequence.depth >= other.depth && !self.has_slid;
+        if self.has_slid { 0 } else { self.common_prefix(other) }
+    }
+
+    /// The same, if its first cells were sure to be there.
+    pub fn common_prefix(&self, other: &Sequence) -> usize {
+        let is_usable = self.sequence.entry <= other.entry && self.sequence.depth >= other.depth;
         let limit = if is_usable { self.cached.min(other.wanted_from) } else { 0 };
         other.block(self.sequence.keys(0).zip(other.keys(0)).take(limit).take_while(|(a, b)| a == b).count()).start
     }

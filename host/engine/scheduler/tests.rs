@@ -215,25 +215,46 @@ proptest! {
     fn every_selected_token_comes_exactly_once(
         cases in cases(),
         (rows, slots, share, window) in (1..40usize, 1..12usize, any::<bool>(), 2..40usize),
+        keeps_history in any::<bool>(),
         spare in prop_oneof![0..8usize, 0..300usize],
         restart_at in proptest::option::of(0..20usize),
         pauses in vec(proptest::collection::btree_set(0..3u64, 0..3), 0..40),
     ) {
         let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
-        check(Capacity { rows, slots, cells: longest + spare, share, window }, &cases, restart_at, &pauses);
+        check(Capacity { rows, slots, cells: longest + spare, share, window, keeps_history }, &cases, restart_at, &pauses);
     }
 
     /// `check` holds each row to its own sequence's hashes, at its position and at all before it.
     #[test]
     fn no_row_is_shared_between_interventions_or_with_a_run_that_enters_lower(
         cases in patched_cases(),
+        keeps_history in any::<bool>(),
         (rows, slots, window) in (1..40usize, 1..12usize, 2..40usize),
         spare in prop_oneof![0..8usize, 0..300usize],
         restart_at in proptest::option::of(0..20usize),
         pauses in vec(proptest::collection::btree_set(0..3u64, 0..3), 0..40),
     ) {
         let longest = cases.iter().map(|case| case.all_tokens().len()).max().unwrap();
-        check(Capacity { rows, slots, cells: longest + spare, share: true, window }, &cases, restart_at, &pauses);
+        check(Capacity { rows, slots, cells: longest + spare, share: true, window, keeps_history }, &cases, restart_at, &pauses);
+    }
+
+    /// Each case is followed by its next turn, which begins with all of its tokens.
+    #[test]
+    fn a_later_turn_gets_the_right_rows_from_the_history(
+        cases in patched_cases(),
+        (rows, slots, share, window) in (1..40usize, 1..40usize, any::<bool>(), 2..40usize),
+        spare in prop_oneof![0..8usize, 0..600usize],
+        (delay, restart_at) in (1..60usize, proptest::option::of(0..60usize)),
+    ) {
+        let next_turn = |case: &Case| {
+            let (id, tokens) = (case.sequence.id, [case.all_tokens(), vec![1]].concat());
+            let id = SequenceId { prompt: id.prompt + cases.len() as u64, ..id };
+            let sequence = Sequence { id, wanted_from: tokens.len() - 1, tokens, ..case.sequence.clone() };
+            Case { sequence, growth: case.growth.clone(), arrival: case.arrival + delay }
+        };
+        let cases = Vec::from_iter(cases.iter().cloned().chain(cases.iter().map(next_turn)));
+        let cells = cases.iter().map(|case| case.all_tokens().len()).max().unwrap() + spare;
+        check(Capacity { rows, slots, cells, share, window, keeps_history: true }, &cases, restart_at, &[]);
     }
 
     #[test]
@@ -247,7 +268,7 @@ proptest! {
         let encoded = |case: Case| Case { sequence: whole(case.sequence), growth: Vec::new(), ..case };
         let cases = Vec::from_iter(cases.into_iter().map(encoded));
         let lengths = || cases.iter().map(|case| case.sequence.tokens.len());
-        let capacity = Capacity { rows, slots, cells: lengths().max().unwrap() + spare, share: false, window };
+        let capacity = Capacity { rows, slots, cells: lengths().max().unwrap() + spare, share: false, window, keeps_history: false };
         prop_assert_eq!(check(capacity, &cases, restart_at, &pauses), lengths().sum::<usize>());
     }
 
@@ -256,7 +277,7 @@ proptest! {
         lengths in vec(1..12usize, 1..40),
         (rows, slots, cells) in (1..40usize, 1..12usize, 12..60usize),
     ) {
-        let mut scheduler = Scheduler::new(Capacity { rows, slots, cells, share: false, window: usize::MAX });
+        let mut scheduler = Scheduler::new(Capacity { rows, slots, cells, share: false, window: usize::MAX, keeps_history: false });
         let sequence = |(prompt, &length)| whole(plain(SequenceId { job: 0, prompt, branch: 0 }, vec![1; length]));
         scheduler.submit((0..).zip(&lengths).map(sequence).collect());
         let mut done = 0;
@@ -282,7 +303,7 @@ proptest! {
         };
         let cases: Vec<_> = (0..).zip(&prompts).map(case).collect();
         let prefixes: HashSet<_> = prompts.iter().flat_map(|tokens| (1..=7).map(|length| &tokens[..length])).collect();
-        prop_assert_eq!(check(Capacity { rows, slots, cells: 200, share: true, window: usize::MAX }, &cases, None, &[]), prefixes.len());
+        prop_assert_eq!(check(Capacity { rows, slots, cells: 200, share: true, window: usize::MAX, keeps_history: false }, &cases, None, &[]), prefixes.len());
     }
 }
 
@@ -292,7 +313,14 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
         let (id, tokens) = (SequenceId { job, prompt, branch: 0 }, vec![prompt as Token]);
         Sequence { generates: true, ..plain(id, tokens) }
     };
-    let mut scheduler = Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let mut scheduler = Scheduler::new(Capacity {
+        rows: 64,
+        slots: 4,
+        cells: 1000,
+        share: true,
+        window: usize::MAX,
+        keeps_history: false,
+    });
     scheduler.submit((0..9).map(|prompt| sequence(0, prompt)).collect());
     let mut served = Vec::new();
     for time in 0..6 {
@@ -306,7 +334,14 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
 
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
-    let mut scheduler = Scheduler::new(Capacity { rows: 16, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let mut scheduler = Scheduler::new(Capacity {
+        rows: 16,
+        slots: 4,
+        cells: 1000,
+        share: true,
+        window: usize::MAX,
+        keeps_history: false,
+    });
     scheduler.submit(vec![plain(SequenceId { job: 0, prompt: 0, branch: 0 }, vec![1; 500])]);
     scheduler.step(|_| usize::MAX);
     scheduler.submit(vec![plain(SequenceId { job: 1, prompt: 0, branch: 0 }, vec![2; 11])]);
@@ -317,8 +352,14 @@ fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
 #[test]
 fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_steps() {
     for (depth, expected) in [(1, [(1, 8), (9, 1), (1, 8), (9, 1)]), (9, [(9, 9); 4])] {
-        let mut scheduler =
-            Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+        let mut scheduler = Scheduler::new(Capacity {
+            rows: 64,
+            slots: 4,
+            cells: 1000,
+            share: true,
+            window: usize::MAX,
+            keeps_history: false,
+        });
         let (stream, long) = (SequenceId { job: 1, prompt: 0, branch: 0 }, SequenceId { job: 0, prompt: 0, branch: 0 });
         scheduler.submit(vec![Sequence { generates: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
         scheduler.step(|_| 8);
@@ -335,7 +376,14 @@ fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_s
 
 #[test]
 fn a_shallow_newcomer_gets_a_slot_of_a_deep_job_that_holds_them_all() {
-    let mut scheduler = Scheduler::new(Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX });
+    let mut scheduler = Scheduler::new(Capacity {
+        rows: 64,
+        slots: 4,
+        cells: 1000,
+        share: true,
+        window: usize::MAX,
+        keeps_history: false,
+    });
     let deep = |prompt| Sequence {
         generates: true,
         depth: Depth(9),

@@ -43,16 +43,7 @@ impl Grammar {
     /// Converts a JSON schema with llama.cpp's converter. Fails if the schema is too large, or has a pattern or range
     /// that the converter would silently ignore.
     pub fn from_json_schema(schema: &Json) -> Result<Self, Error> {
-        let keys = || parts(schema).into_iter().filter_map(Json::as_object).flat_map(|part| part.keys());
-        if schema.to_string().len() > MAX_SCHEMA
-            || keys().filter(|key| *key == "$ref").count() > MAX_REFERENCES
-            || keys().any(|key| key.len() > MAX_KEY)
-        {
-            let (size, key) = (MAX_SCHEMA >> 10, MAX_KEY >> 10);
-            return Err(Error::Schema(format!(
-                "it is over {size} KiB, or has over {MAX_REFERENCES} references or a key over {key} KiB"
-            )));
-        }
+        Self::check_schema_size(schema)?;
         // llama.cpp lets anything through where it cannot convert a pattern or a range.
         for part in parts(schema) {
             if let Some((least, most)) =
@@ -67,6 +58,20 @@ impl Grammar {
             }
         }
         Self::convert(schema)
+    }
+
+    pub(crate) fn check_schema_size(schema: &Json) -> Result<(), Error> {
+        let keys = || parts(schema).into_iter().filter_map(Json::as_object).flat_map(|part| part.keys());
+        if schema.to_string().len() > MAX_SCHEMA
+            || keys().filter(|key| *key == "$ref").count() > MAX_REFERENCES
+            || keys().any(|key| key.len() > MAX_KEY)
+        {
+            let (size, key) = (MAX_SCHEMA >> 10, MAX_KEY >> 10);
+            return Err(Error::Schema(format!(
+                "it is over {size} KiB, or has over {MAX_REFERENCES} references or a key over {key} KiB"
+            )));
+        }
+        Ok(())
     }
 
     fn convert(schema: &Json) -> Result<Self, Error> {

@@ -9,7 +9,7 @@ include_directories(SYSTEM ${LLAMA_SOURCE}/include ${GGML_SOURCE}/include ${GGML
 
 add_library(tapline_shim STATIC
     shim.cpp adapter.cpp backend.cpp cells.cpp draft.cpp head.cpp kernel.cpp memory.cpp multiply.cpp
-    plain_product.cpp snapshot.cpp transfer.cpp window.cpp)
+    plain_product.cpp snapshot.cpp tools.cpp transfer.cpp window.cpp)
 if(TL_MEDIA)
     target_sources(tapline_shim PRIVATE media.cpp)
     target_compile_definitions(tapline_shim PRIVATE TL_MEDIA)

@@ -148,6 +148,16 @@ bool tl_sampler_accept(struct llama_sampler * sampler, llama_token token);
 // The result is valid until the thread's next call of this function.
 const char * tl_json_schema_to_grammar(const char * schema);
 
+// How a chat template writes calls of some tools, which are a JSON list in OpenAI's form.
+typedef struct tl_tool_format tl_tool_format;
+tl_tool_format * tl_tool_format_new(const char * source, const char * tools, bool is_parallel, bool is_required);
+void tl_tool_format_free(tl_tool_format * format);
+// These two return JSON, which is valid until the thread's next call of either. The second gives `content` and `calls`.
+// The first gives `openers`, the texts that begin a call, and two grammars: `whole`, of a whole message if calls are
+// required, and `calls`, of the calls alone. They share their rules' names, but only `whole` has the arguments' schemas.
+const char * tl_tool_format_grammar(const tl_tool_format * format);
+const char * tl_tool_format_read(const tl_tool_format * format, const char * answer, size_t length);
+
 // llama.cpp's drafting by a second context, which must outlive it, as must the first.
 struct tl_drafter;
 

@@ -71,6 +71,9 @@ pub struct ChatSpec {
     pub reply: Opt<String>,
     /// The template's other variables, such as `{reasoning_effort: low}`.
     pub variables: Opt<Columns>,
+    /// The template's variables that a request to the host may set. Default: `enable_thinking` and `reasoning_effort`,
+    /// unless the pipeline sets them.
+    pub request_variables: Opt<List<String>>,
 }
 
 choices! {

@@ -10,6 +10,7 @@ use super::generate::GenerateSpec;
 use super::lenient::{List, Named, Opt, or_default};
 use super::model::ModelSpec;
 use super::output::OutputSpec;
+use super::parameter::ParameterSpec;
 use super::patch::PatchSpec;
 use super::plugins::PluginSpec;
 use super::prompts::PromptsSpec;
@@ -36,6 +37,9 @@ pub struct Spec {
     /// Where rows come from, and how each becomes a prompt.
     #[serde(default, deserialize_with = "or_default")]
     pub prompts: PromptsSpec,
+    /// Values that a request may set, by name. Each is a column of every row.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "IndexMap::is_empty")]
+    pub parameters: Named<ParameterSpec>,
     /// The arrays to save, by name.
     #[serde(default, deserialize_with = "or_default")]
     pub capture: Named<CaptureSpec>,

@@ -21,6 +21,8 @@ pub struct MessageFormat {
     calls: Option<CallForm>,
     /// Whether the template writes arguments that are given as a string unchanged.
     takes_text_arguments: bool,
+    /// Whether the template shows the `tools` that it is given.
+    pub shows_tools: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -46,7 +48,7 @@ impl MessageFormat {
             .filter(|text| !text.contains("tl0"))
             .and_then(|text| Some(text.split_once("tl1")?.1.split_once("tl2")?.0.to_owned()));
         let needs_parts = separator.is_some() && !asking("tl1".into()).is_some_and(|text| text.contains("tl1"));
-        let mut format = Self { separator, needs_parts, ..Self::default() };
+        let mut format = Self { separator, needs_parts, shows_tools: template.mentions("tools"), ..Self::default() };
 
         let calling = |form: CallForm| {
             let function = json!({"name": "tl1", "arguments": {"tl2": ["tl3"]}});
@@ -69,6 +71,10 @@ impl MessageFormat {
         (format.calls, format.takes_text_arguments) =
             (calls, as_text.is_some_and(|text| text.contains(r#"{"tl2": ["tl3"]}"#)));
         format
+    }
+
+    pub fn shows_calls(&self) -> bool {
+        self.calls.is_some()
     }
 
     /// Converts a normalised message to this format, and warns of what the template will leave out.

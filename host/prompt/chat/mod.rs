@@ -5,6 +5,8 @@ mod format;
 mod media;
 mod messages;
 mod template;
+mod tool_calls;
+mod tools_as_text;
 
 pub(super) use messages::clean;
 
@@ -12,7 +14,9 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value as Json, json};
-pub use template::{ChatTemplate, thought_markers};
+pub use template::{ChatTemplate, answer_header, thought_markers};
+pub use tool_calls::ToolCall;
+pub(crate) use tool_calls::ToolParser;
 
 use self::control::ControlTokens;
 use self::format::MessageFormat;
@@ -41,6 +45,8 @@ pub struct Chat {
     pub reply: Option<Template>,
     /// The template's other variables, such as `reasoning_effort`.
     pub variables: Columns,
+    /// Whether tools, calls and results are written into the messages' text where the template would leave them out.
+    pub(crate) spells_tools: bool,
     /// The cached format, with the source of the template that it was detected for.
     format: Arc<OnceLock<(String, MessageFormat)>>,
     controls: Arc<ControlTokens>,
@@ -57,6 +63,7 @@ impl Chat {
             tools: None,
             reply: None,
             variables: Columns::new(),
+            spells_tools: false,
             format: Arc::default(),
             controls: Arc::new(ControlTokens::new(model)?),
         })
@@ -80,6 +87,13 @@ impl Chat {
         let mut messages = self.with_reply(self.with_system(messages, columns)?, columns)?;
         let format = self.format();
         let tools = self.tools.clone().or_else(|| options.is_stored_chat.then(|| self.tools_of(columns))?);
+        if self.spells_tools && !(format.shows_tools && format.shows_calls()) {
+            tools_as_text::spell_calls(&mut messages);
+        }
+        if self.spells_tools && !format.shows_tools {
+            tools_as_text::spell_results(&mut messages);
+            tools.iter().for_each(|tools| tools_as_text::describe(tools, &mut messages));
+        }
         if options.is_stored_chat {
             self.warn_of_unused(columns);
         }
@@ -141,7 +155,17 @@ impl Chat {
         // Finding the turns is slow, and of no use for a prompt that is about to be refused as too long.
         let with_turns = options.turns && options.limit.is_none_or(|(most, _)| tokens.len() <= most);
         let turns = roles.into_iter().enumerate().filter(|_| with_turns).map(turn).collect::<Result<_, Error>>()?;
-        Ok(Body { text: stand_ins.restore(rendered), tokens, before, after: Vec::new(), turns })
+        Ok(Body { text: stand_ins.restore(rendered), tokens, before, after: Vec::new(), turns, tools })
+    }
+
+    /// The reader of the model's calls of these tools.
+    pub(crate) fn tool_parser(&self, tools: &[Json]) -> Result<Arc<ToolParser>, String> {
+        // Our renderer bounds a template's work, and llama.cpp's does not. So ours tries it first.
+        let probe =
+            json!({"messages": [{"role": "user", "content": "?"}], "tools": tools, "bos_token": "", "eos_token": ""});
+        probe.as_object().map(|it| self.template.render(it)).transpose().map_err(|error| error.to_string())?;
+        let is_spelled = !self.format().shows_tools && self.spells_tools;
+        ToolParser::of(if is_spelled { tool_calls::TAGGED_CALLS } else { self.template.source() }, tools)
     }
 
     /// Checks the cache against `template`, which is public and may have been replaced since the first call.

@@ -12,12 +12,17 @@ use crate::prompt::template::{compile, environment, failure, render};
 use crate::prompt::to_json::dumps;
 use crate::prompt::{Columns, Error};
 
+/// gpt-oss writes messages to channels. It thinks in one, and answers in another.
+const ANALYSIS_CHANNEL: &str = "<|channel|>analysis<|message|>";
+const FINAL_CHANNEL: &str = "<|channel|>final<|message|>";
+
 /// Pairs of markers around a thought block, by the models that use them.
-const THOUGHT_MARKERS: [(&str, &str); 4] = [
+const THOUGHT_MARKERS: [(&str, &str); 5] = [
     ("<think>", "</think>"),
     ("<|channel>thought", "<channel|>"),
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
+    (ANALYSIS_CHANNEL, "<|end|><|start|>assistant"),
 ];
 
 /// A compiled chat template.
@@ -64,6 +69,11 @@ impl ChatTemplate {
         render(&self.environment, Value::from_pairs(unset.into_iter().chain(given))).map_err(failure)
     }
 
+    /// Whether the template's source has a word, such as the name of a variable.
+    pub(crate) fn mentions(&self, name: &str) -> bool {
+        self.source.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+    }
+
     /// The template's Jinja source, with LF line breaks.
     pub fn source(&self) -> &str {
         &self.source
@@ -73,4 +83,9 @@ impl ChatTemplate {
 /// The markers that open and close a thought block, if a template's text mentions a known one.
 pub fn thought_markers(source: &str) -> Option<(&'static str, &'static str)> {
     THOUGHT_MARKERS.into_iter().find(|(open, close)| source.contains(open) || source.contains(close))
+}
+
+/// What a model writes before its answer, if it opens its thoughts with this marker. It is no part of the answer.
+pub fn answer_header(open: &str) -> Option<&'static str> {
+    (open == ANALYSIS_CHANNEL).then_some(FINAL_CHANNEL)
 }

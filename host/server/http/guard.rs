@@ -10,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
+use super::page;
 use crate::server::ApiError;
 use crate::server::Host;
 
@@ -35,7 +36,7 @@ fn check(host: &Host, route: &str, request: &Request) -> Result<(), ApiError> {
     if text(header::ORIGIN).is_some_and(|origin| origin.split_once("://").is_none_or(|(_, from)| from != authority)) {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "web pages of other origins may not use this host"));
     }
-    if let Some(token) = host.token.as_ref().filter(|_| route != "/health") {
+    if let Some(token) = host.token.as_ref().filter(|_| route != "/health" && !page::has_file(route)) {
         let (scheme, given) = text(header::AUTHORIZATION).and_then(|value| value.split_once(' ')).unwrap_or_default();
         if !scheme.eq_ignore_ascii_case("bearer") || !bool::from(given.trim().as_bytes().ct_eq(token.as_bytes())) {
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "send the token as `Authorization: Bearer TOKEN`"));

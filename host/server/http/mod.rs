@@ -2,9 +2,11 @@
 
 mod guard;
 mod openai;
+mod page;
 mod reply;
 mod request;
 mod run;
+mod tokenize;
 
 use std::io;
 use std::sync::Arc;
@@ -87,6 +89,8 @@ fn routes(host: &Arc<Host>, reloader: Reloader) -> Router {
         .route("/v1/pipelines/{name}/run", post(run::run))
         .route("/v1/reload", post(reload).layer(Extension(reloader)))
         .merge(openai::routes())
+        .merge(tokenize::routes())
+        .merge(page::routes())
         .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "there is no such route; try GET /v1/pipelines"))
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")

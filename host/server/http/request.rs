@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::engine::{Generation, Plan};
+use crate::prompt::{Columns, column};
 use crate::server::ApiError;
 use crate::server::Host;
 use crate::server::revision::Revision;
@@ -36,6 +37,15 @@ impl Fields {
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
         self.take(name)?.ok_or_else(|| ApiError::field(name, "is missing"))
+    }
+
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
+    /// Adds a field, unless its value is null, for a request that is translated into another route's.
+    pub fn put(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.extend(Some(value.into()).filter(|value| !value.is_null()).map(|value| (name.to_owned(), value)));
     }
 
     /// Takes a field that can be honoured only with one of these values.
@@ -107,6 +117,27 @@ pub fn plan(
     };
     add_stops(generation, fields)?;
     Ok(plan)
+}
+
+/// Checks the field `parameters`, and makes each a column of the rows that have none of that name.
+pub fn add_parameters(
+    revision: &Revision,
+    fields: &mut Fields,
+    rows: &mut [Columns],
+    limits: RequestLimits,
+) -> Result<(), ApiError> {
+    limits.check_prompts(rows.len())?;
+    let known = &revision.prepared.pipeline.variants().parameters;
+    for (name, value) in fields.take::<Columns>("parameters")?.into_iter().flatten().filter(|it| !it.1.is_null()) {
+        let wrong = |problem| ApiError::field(&format!("parameters.{name}"), problem);
+        let unknown =
+            || wrong(format!("is no parameter of this pipeline, which has {:?}", Vec::from_iter(known.keys())));
+        let value = known.get(&name).ok_or_else(unknown)?.allowed.check(&value).map_err(wrong)?;
+        for row in rows.iter_mut().filter(|row| column(row, &name).is_none()) {
+            row.insert(name.clone(), value.clone());
+        }
+    }
+    Ok(())
 }
 
 fn add_stops(generation: &mut Generation, fields: &mut Fields) -> Result<(), ApiError> {

@@ -13,9 +13,8 @@ use zip::write::SimpleFileOptions;
 
 use super::reply::{self, Reply};
 use super::request::{self, Fields};
-use crate::engine::{Frame, FramePhase, Origin, Outcome, Step};
+use crate::engine::{Frame, Origin, Outcome, Step};
 use crate::output::{CaptureInfo, npy};
-use crate::plugin::Role;
 use crate::prompt::{Columns, Record};
 use crate::runner::Event;
 use crate::server::ApiError;
@@ -62,7 +61,8 @@ fn work(
     reply: &mut Reply,
 ) -> Result<(), ApiError> {
     let revision = request::revision(&reply.host, name)?;
-    let rows = fields.require::<Vec<Value>>("prompts")?.into_iter().map(row).collect::<Result<_, _>>()?;
+    let mut rows = fields.require::<Vec<Value>>("prompts")?.into_iter().map(row).collect::<Result<Vec<_>, _>>()?;
+    request::add_parameters(&revision, &mut fields, &mut rows, handle.limits)?;
     let streams = fields.take("stream")?.unwrap_or(false);
     if streams && wants_npz {
         return Err(ApiError::field("stream", "cannot be combined with an `.npz` answer"));
@@ -71,7 +71,8 @@ fn work(
     fields.finish()?;
 
     let mut head = json!({"revision": revision.id, "job": handle.id, "seed": plan.generate.as_ref().map(|it| it.seed)});
-    let job = JobRequest { revision: revision.clone(), plan, rows, with_frames: true };
+    let job =
+        JobRequest { revision: revision.clone(), plan, rows, captures: revision.saved().map(|it| it.0).collect() };
     if streams {
         head["captures"] = revision.saved().map(|(_, name, info)| (name, describe(info, Value::Null))).collect();
         reply.run(handle, job, |reply, event| stream(&revision, &head, reply, event))?;
@@ -111,15 +112,24 @@ fn describe(info: &CaptureInfo, frames: Value) -> Value {
     described
 }
 
+/// A line of `results.jsonl`, which does not store `cached_tokens`.
+fn result(outcome: &Outcome) -> Value {
+    let mut line = json!(outcome);
+    if outcome.cached_tokens > 0 {
+        line["usage"]["cached_tokens"] = outcome.cached_tokens.into();
+    }
+    line
+}
+
 struct Whole {
-    results: Vec<Outcome>,
+    results: Vec<Value>,
     /// For each capture, the bytes of its values and of their ids, and its index.
     arrays: Vec<(Vec<u8>, Vec<u8>, Vec<Origin>)>,
 }
 
 impl Whole {
     fn add(&mut self, revision: &Revision, outcome: Outcome, frames: Vec<Frame>) {
-        self.results.push(outcome);
+        self.results.push(result(&outcome));
         for Frame { capture, origin, values } in frames {
             let (info, (bytes, id_bytes, origins)) =
                 (&revision.prepared.resolved.captures[capture], &mut self.arrays[capture]);
@@ -170,10 +180,7 @@ impl Whole {
 
 /// Each frame is sent once: with its token if it is sure to be kept, and else when its prompt is over.
 fn stream(revision: &Revision, head: &Value, reply: &mut Reply, event: Event) -> Result<(), ApiError> {
-    let is_judged = |capture| {
-        revision.prepared.pipeline.wiring().uses.iter().any(|it| it.role == Role::Selector && it.captures == [capture])
-    };
-    let is_live = |frame: &Frame| frame.origin.phase == FramePhase::Generated && !is_judged(frame.capture);
+    let is_live = |frame: &Frame| revision.is_live(frame);
     let send = |reply: &mut Reply, frame: &Frame| {
         let Some((_, name, info)) = revision.saved().find(|(index, ..)| *index == frame.capture) else { return Ok(()) };
         let (mut event, mut bytes) = (json!(frame.origin), Vec::new());
@@ -192,7 +199,7 @@ fn stream(revision: &Revision, head: &Value, reply: &mut Reply, event: Event) ->
         }
         Event::Finished(outcome, frames) => {
             frames.iter().filter(|frame| !is_live(frame)).try_for_each(|frame| send(reply, frame))?;
-            reply.event(Some("result"), json!(outcome))
+            reply.event(Some("result"), result(&outcome))
         }
         _ => Ok(()),
     }

@@ -1,9 +1,14 @@
 //! `tapline serve`, over real HTTP.
 
 mod api;
+mod clients;
 mod guards;
 mod openai;
+mod page;
+mod parameters;
 mod reload;
+mod reuse;
+mod tools;
 mod workers;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,12 +16,20 @@ use ndarray::Array3;
 use serde_json::{Value as Json, json};
 
 use crate::support::host::Host;
+use crate::support::{Work, repo};
 
 const TINY: &str = "model: {source: ../tiny.gguf}\n";
 
 /// A pipeline for the flat model that answers `text`.
 fn saying(text: &str) -> String {
     format!("{TINY}generate: {{sampler: [{{grammar: {{gbnf: 'root ::= \"{text}\"'}}}}, greedy]}}\n")
+}
+
+/// Runs a script of `tests/clients` against a host.
+fn check_with(work: &Work, host: &Host, script: &str, arguments: &[&str]) {
+    let script = repo("tests/clients").join(script);
+    let printed = work.python(&[&["-B", script.to_str().unwrap(), &host.url], arguments].concat());
+    assert!(printed.trim().ends_with("all checks passed"), "{printed}");
 }
 
 fn said(host: &Host, name: &str) -> Json {

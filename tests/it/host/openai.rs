@@ -30,8 +30,6 @@ fn the_official_client_works_by_changing_its_base_url() {
         format!("{halts}{flat}plugins: {plugins}\ncapture: {{x: {{layers: 0, tokens: generated}}}}"),
     );
 
-    let (host, script) = (work.serve(), repo("tests/clients/openai_client.py"));
-    let (reference, embedded) = (repo("tests/reference/chat.json"), run.dir.join("x.npy"));
-    let paths = [&script, &reference, &embedded].map(|path| path.to_str().unwrap());
-    assert_eq!(work.python(&[paths[0], &host.url, paths[1], paths[2]]).trim(), "all checks passed");
+    let paths = [repo("tests/reference/chat.json"), run.dir.join("x.npy")];
+    check_with(&work, &work.serve(), "openai_client.py", &paths.each_ref().map(|path| path.to_str().unwrap()));
 }

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
+use super::foreign_ids::{self, Client};
 use super::records;
 use super::response::{Embedding, EmbeddingList, EmbeddingUsage, Vector};
 use crate::engine::Dtype;
@@ -12,10 +13,10 @@ use crate::server::http::reply::Reply;
 use crate::server::http::request::{self, Fields};
 use crate::server::job::{JobHandle, JobRequest};
 
-pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
+pub fn respond(client: Client, mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Result<(), ApiError> {
     let name: String = fields.require("model")?;
     let revision = request::revision(&reply.host, &name)?;
-    let [(_, _, capture)] = Vec::from_iter(revision.saved())[..] else {
+    let [(index, _, capture)] = Vec::from_iter(revision.saved())[..] else {
         return Err(ApiError::field("model", "must name a pipeline that saves exactly one capture"));
     };
     if capture.top.is_some() {
@@ -30,13 +31,15 @@ pub fn respond(mut fields: Fields, handle: &JobHandle, reply: &mut Reply) -> Res
         Some("base64") => true,
         Some(_) => return Err(ApiError::field("encoding_format", "must be `float` or `base64`")),
     };
-    let rows = records::prompts(&mut fields, "input", handle.limits)?;
+    foreign_ids::check(client, &revision.prepared.loaded.model, &mut fields)?;
+    let mut rows = records::prompts(&mut fields, "input", handle.limits)?;
+    request::add_parameters(&revision, &mut fields, &mut rows, handle.limits)?;
     let mut plan = request::plan(&revision, &mut fields, &[], handle.limits)?;
     records::adapt_plan(&revision, &mut plan)?;
     fields.finish()?;
 
     let (mut data, mut tokens) = (Vec::new(), 0);
-    reply.run(handle, JobRequest { revision: revision.clone(), plan, rows, with_frames: true }, |_, event| {
+    reply.run(handle, JobRequest { revision: revision.clone(), plan, rows, captures: vec![index] }, |_, event| {
         let Event::Finished(outcome, frames) = event else { return Ok(()) };
         let [frame] = &frames[..] else {
             let found = format!("gives {} frames for input {}", frames.len(), outcome.prompt);

@@ -1,10 +1,19 @@
 //! The OpenAI-compatible routes. A request's `model` is the name of a pipeline.
 
+mod chat;
+mod choice;
 mod complete;
 mod embed;
+mod foreign_ids;
+mod logprobs;
+mod query;
+mod readouts;
+mod reasoning;
 mod records;
 mod response;
+mod responses;
 mod sampling;
+mod tools;
 
 use std::sync::Arc;
 
@@ -13,7 +22,8 @@ use axum::extract::{Path, Request, State};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 
-use self::complete::Kind;
+pub use self::chat::chat_prompt;
+use self::query::Kind;
 use self::response::{ModelCard, ModelList};
 use super::{reply, request};
 use crate::server::ApiError;
@@ -33,8 +43,16 @@ pub fn routes() -> Router<Arc<Host>> {
         .route("/v1/chat/completions", complete(Kind::Chat))
         .route("/v1/completions", complete(Kind::Text))
         .route(
+            "/v1/responses",
+            post(async |State(host), request: Request| reply::answer(host, request, responses::respond).await),
+        )
+        .route(
             "/v1/embeddings",
-            post(async |State(host), request: Request| reply::answer(host, request, embed::respond).await),
+            post(async |State(host), request: Request| {
+                let client = foreign_ids::Client::of(request.headers());
+                reply::answer(host, request, move |fields, handle, reply| embed::respond(client, fields, handle, reply))
+                    .await
+            }),
         )
 }
 

@@ -6,7 +6,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::engine::StoppedBy;
+use crate::engine::{FramePhase, Outcome, StoppedBy};
+use crate::llama::Token;
 
 /// A chat or text completion, or one chunk of a streamed one.
 #[derive(Serialize)]
@@ -17,6 +18,8 @@ pub struct Completion<'a> {
     /// Some(None) is the null in each chunk of a stream whose last chunk has the usage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Option<CompletionUsage>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<PromptLogprobs>,
 }
 
 /// The fields that every chunk of a completion repeats.
@@ -37,6 +40,10 @@ pub struct Choice {
     pub finish_reason: Option<&'static str>,
     #[serde(flatten)]
     pub content: Content,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<PromptLogprobs>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub readouts: Vec<Readout>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stopped_by: Option<StoppedBy>,
     #[serde(skip_serializing_if = "Map::is_empty")]
@@ -59,28 +66,74 @@ pub enum Content {
     },
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<&'static str>,
+    /// Some(None) is the null of a message that has only calls.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub content: Option<String>,
+    pub content: Option<Option<String>>,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCallBody>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "function")]
+pub struct ToolCallBody {
+    /// Only a chunk has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
+    pub id: String,
+    pub function: FunctionCall,
+}
+
+#[derive(Serialize)]
+pub struct FunctionCall {
+    pub name: String,
+    /// A JSON object, as text.
+    pub arguments: String,
+}
+
+/// A frame of a small capture.
+#[derive(Serialize)]
+pub struct Readout {
+    pub capture: String,
+    pub position: Option<usize>,
+    pub phase: FramePhase,
+    pub token_id: Option<Token>,
+    pub text: Option<String>,
+    /// Its rows, end to end.
+    pub values: Vec<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ids: Vec<Token>,
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Logprobs {
-    Chat {
-        content: Vec<TokenLogprob>,
-    },
-    Text {
-        tokens: Vec<String>,
-        token_logprobs: Vec<f64>,
-        top_logprobs: Vec<IndexMap<String, f64>>,
-        text_offset: Vec<usize>,
-    },
+    Chat { content: Vec<TokenLogprob> },
+    Text(TextLogprobs),
+}
+
+/// Equally long lists. A prompt's first token has no log-probability.
+#[derive(Default, Serialize)]
+pub struct TextLogprobs {
+    pub tokens: Vec<String>,
+    pub token_logprobs: Vec<Option<f64>>,
+    pub top_logprobs: Vec<Option<IndexMap<String, f64>>>,
+    pub text_offset: Vec<usize>,
+}
+
+/// For each token of a prompt, itself and then its alternatives, by their ids.
+pub type PromptLogprobs = Vec<Option<IndexMap<Token, RankedToken>>>;
+
+#[derive(Serialize)]
+pub struct RankedToken {
+    pub logprob: f64,
+    pub rank: usize,
+    pub decoded_token: String,
 }
 
 #[derive(Serialize)]
@@ -98,7 +151,26 @@ pub struct CompletionUsage {
     pub prompt_tokens: u64,
     pub completion_tokens: u64,
     pub total_tokens: u64,
+    pub prompt_tokens_details: PromptTokensDetails,
     pub completion_tokens_details: CompletionTokensDetails,
+}
+
+impl CompletionUsage {
+    /// A prompt counts only with its first choice.
+    pub fn add(&mut self, outcome: &Outcome, is_first_choice: bool) {
+        if is_first_choice {
+            self.prompt_tokens += outcome.usage.prompt;
+            self.prompt_tokens_details.cached_tokens += outcome.cached_tokens;
+        }
+        self.completion_tokens += outcome.usage.generated;
+        self.completion_tokens_details.reasoning_tokens += outcome.usage.thinking;
+        self.total_tokens = self.prompt_tokens + self.completion_tokens;
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct PromptTokensDetails {
+    pub cached_tokens: u64,
 }
 
 #[derive(Clone, Copy, Default, Serialize)]

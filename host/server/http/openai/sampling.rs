@@ -6,15 +6,26 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Value, json};
 
+use super::tools::Tools;
+use crate::engine::Generation;
 use crate::llama::{self, Chain, Grammar, Model, Stage};
+use crate::prompt::answer_header;
 use crate::server::ApiError;
 use crate::server::http::request::Fields;
 
-/// Returns `base` with the request's changes. A field replaces the stage of its kind, or adds one if there is none.
-/// `response_format` and `logit_bias` always add a stage.
-pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, ApiError> {
+/// The rule for the white space that may come before a call.
+const SPACE: &str = r"[ \n]{0,2}";
+
+/// Gives the generation's sampler the request's changes. A field replaces the stage of its kind, or adds one if there is none.
+/// `response_format`, `logit_bias` and tools that are enforced always add a stage.
+pub fn apply(
+    model: &Model,
+    generation: &mut Generation,
+    tools: Option<&Tools>,
+    fields: &mut Fields,
+) -> Result<(), ApiError> {
     // Each stage comes with the field to blame if llama.cpp refuses it.
-    let mut stages: Vec<_> = base.stages().into_iter().map(|stage| (stage, None)).collect();
+    let mut stages: Vec<_> = generation.sampler.stages().into_iter().map(|stage| (stage, None)).collect();
     let mut number = |name: &'static str, range: RangeInclusive<f32>| match fields.take::<f32>(name)? {
         Some(value) if !range.contains(&value) => {
             Err(ApiError::field(name, format!("must be from {} to {}", range.start(), range.end())))
@@ -62,17 +73,51 @@ pub fn chain(model: &Model, base: &Chain, fields: &mut Fields) -> Result<Chain, 
         let biases = biases.ok_or_else(|| ApiError::field("logit_bias", "must have token ids as its keys"))?;
         stages.insert(0, (Stage::LogitBias(biases), Some("logit_bias")));
     }
-    if let Some(grammar) = fields.take("response_format")?.map(|format| grammar(&format)).transpose()?.flatten() {
-        stages.insert(0, (Stage::Grammar(grammar), Some("response_format")));
+    if let Some((grammar, field)) = constraint(generation, tools, fields)? {
+        stages.insert(0, (Stage::Grammar(grammar), Some(field)));
     }
 
     let (stages, names): (Vec<_>, Vec<_>) = stages.into_iter().unzip();
-    Chain::new(model, &stages).map_err(|error| match &error {
+    generation.sampler = Chain::new(model, &stages).map_err(|error| match &error {
         llama::Error::Stage { index, problem } if let Some(name) = names[*index] => {
             ApiError::field(name, format!("is wrong: {problem}"))
         }
         _ => ApiError::invalid(error),
-    })
+    })?;
+    Ok(())
+}
+
+/// The grammar that the request asks for, with the field that does.
+fn constraint(
+    generation: &mut Generation,
+    tools: Option<&Tools>,
+    fields: &mut Fields,
+) -> Result<Option<(Grammar, &'static str)>, ApiError> {
+    let format = fields.take("response_format")?.map(|format| grammar(&format)).transpose()?.flatten();
+    let open = generation.thinking.as_ref().map(|thinking| thinking.markers.open.clone());
+    let header = open.as_deref().and_then(answer_header);
+    // Quoted as in JSON, which GBNF reads alike.
+    let opening = open.map(|open| format!("{}?", json!(open))).unwrap_or_default();
+    let (before, grammar, field) = match (tools, format) {
+        (Some(tools), format) if tools.are_forced() || format.is_none() => (SPACE.into(), tools.grammar()?, "tools"),
+        (Some(_), _) => {
+            let problem =
+                "leaves no room for a call of the `tools`; send `tool_choice: none`, or leave one of them out";
+            return Err(ApiError::field("response_format", problem));
+        }
+        (None, format) => match header {
+            Some(header) => (json!(header).to_string(), format, "response_format"),
+            None => return Ok(format.map(|format| (format, "response_format"))),
+        },
+    };
+    // The model may still think first.
+    let after_thoughts = |grammar: Grammar| {
+        generation.grammars_skip_thoughts = true;
+        let gbnf = format!("{}\nwhole-answer ::= {opening} {before} {}\n", grammar.gbnf, grammar.root);
+        Grammar { gbnf, root: "whole-answer".into(), ..grammar }
+    };
+    let is_lazy = grammar.as_ref().is_some_and(|grammar| !grammar.trigger_patterns.is_empty());
+    Ok(if is_lazy { grammar } else { grammar.map(after_thoughts) }.map(|grammar| (grammar, field)))
 }
 
 fn grammar(format: &Value) -> Result<Option<Grammar>, ApiError> {
