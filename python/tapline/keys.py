@@ -99,6 +99,9 @@ class Chat(TypedDict, total=False):
     """The start of the assistant's reply, as a template over the row."""
     variables: Mapping[str, Any] | None
     """The template's other variables, such as `{reasoning_effort: low}`."""
+    request_variables: Sequence[str] | None
+    """The template's variables that a request to the host may set. Default: `enable_thinking` and `reasoning_effort`,
+    unless the pipeline sets them."""
 
 
 class Window(TypedDict, total=False):
@@ -141,6 +144,21 @@ class Prompts(TypedDict, total=False):
     """Read control tokens that are spelled out. Default: true."""
     window: Window | None
     """Cuts the rows into prompts of equally many tokens."""
+
+
+class Parameter(TypedDict, total=False):
+    type: Literal["number", "integer", "boolean", "text"] | None
+    """The kind of value. Default: `number`."""
+    default: Required[Any]
+    """The value where a request or an input row gives none."""
+    min: float | None
+    """The least value of a number or an integer."""
+    max: float | None
+    """The greatest value of a number or an integer."""
+    choices: Sequence[str] | None
+    """The texts that are allowed. Default: any."""
+    description: str | None
+    """What the host's page says of it."""
 
 
 _Range = TypedDict("_Range", {"from": "int"}, total=False)
@@ -791,6 +809,8 @@ class Pipeline(TypedDict, total=False):
     """How the work is batched. It changes speed, memory and rounding only."""
     prompts: Prompts
     """Where rows come from, and how each becomes a prompt."""
+    parameters: Mapping[str, Parameter]
+    """Values that a request may set, by name. Each is a column of every row."""
     capture: Mapping[str, Capture]
     """The arrays to save, by name."""
     generate: Generate | None
@@ -840,6 +860,8 @@ class RunKeys(TypedDict, total=False):
     """The version of these keys."""
     session: Session
     """How the work is batched. It changes speed, memory and rounding only."""
+    parameters: Mapping[str, Parameter]
+    """Values that a request may set, by name. Each is a column of every row."""
     capture: Mapping[str, Capture]
     """The arrays to save, by name."""
     generate: Generate | None

@@ -53,7 +53,7 @@ def check_calls_and_results_reach_the_next_prompt() -> None:
         first = prompt_of(name, messages=QUESTION, tools=TOOLS)
         assert "High water." in first and prompt.count("At 14:07") == len(results), (name, prompt)
         assert prompt.count("Leith") == first.count("Leith") + 1, (name, prompt)
-        assert chat(name, messages=messages).choices[0].message.tool_calls[0].id != message.tool_calls[0].id
+        assert chat(name).choices[0].message.tool_calls[0].id != message.tool_calls[0].id
 
         # The same turn through /v1/responses must give the same prompt.
         with client.responses.stream(model=name, input="Tide?", tools=FLAT_TOOLS) as stream:
@@ -67,17 +67,18 @@ def check_calls_and_results_reach_the_next_prompt() -> None:
 
 def check_a_grammar_forces_calls_of_a_model_that_babbles() -> None:
     # An end is taken as soon as the grammar allows one.
-    fields = {"temperature": 1, "logit_bias": {"257": 100, "125": 3}, "max_tokens": 600}
-    for family in {name.split("-")[0] for name in cases}:
-        for seed, choice in enumerate(
-            ["required", "required", *({"type": "function", "function": it["function"]} for it in TOOLS)]
-        ):
-            answer = chat(
-                f"{family}-free", **fields, seed=seed, tool_choice=choice, extra_body={"reasoning_effort": None}
-            )
-            [[name, arguments]] = summary(answer.choices[0])["calls"]
-            assert choice == "required" or name == choice["function"]["name"]
-            jsonschema.validate(arguments, PORT if name == "tide" else {"type": "object"})
+    fields = {"temperature": 1, "logit_bias": {"257": 100, "125": 20}, "max_tokens": 600}
+    for family in sorted({name.split("-")[0] for name in cases}):
+        # In these formats a text argument may be any text, which this model would never end.
+        tools = TOOLS[1:] if family in ["qwen35", "gemma4"] else TOOLS
+        named = [{"type": "function", "function": {"name": tool["function"]["name"]}} for tool in tools]
+        for seed, choice in enumerate(["required", "required", *named]):
+            answer = chat(f"{family}-free", **fields, seed=seed, tools=tools, tool_choice=choice)
+            calls = summary(answer.choices[0])["calls"]
+            names = [name for name, _ in calls]
+            assert names if choice == "required" else names == [choice["function"]["name"]], (family, answer)
+            for name, arguments in calls:
+                jsonschema.validate(arguments, PORT if name == "tide" else {"type": "object"})
 
 
 def check_a_forced_or_strict_call_may_follow_thoughts() -> None:

@@ -1,4 +1,4 @@
-//! Thinking and the soft landing on a trained reasoning model. `make test-large` runs these.
+//! Thinking, the soft landing and tools on a trained reasoning model. `make test-large` runs these.
 
 use serde_json::{Value as Json, json};
 
@@ -52,4 +52,27 @@ fn the_soft_landing_ends_an_answer_with_a_whole_sentence() {
     assert!(cut["usage"]["generated"] == 80 && landed["usage"]["generated"].as_u64() < Some(80));
     assert!(text(&cut, "text").starts_with(text(&landed, "text")));
     assert!(text(&landed, "text").trim_end().ends_with(['.', '!', '?']));
+}
+
+#[test]
+#[ignore = "needs a large model; run by `make test-large`"]
+fn it_calls_a_tool_of_its_own_accord_and_answers_from_the_result() {
+    let work = Work::new();
+    work.write("served/p.yaml", PIPELINE);
+    let host = work.serve();
+    let port = json!({"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]});
+    let tide = json!({"name": "tide", "description": "Today's time of high water at a port.", "parameters": port});
+    let chat = |messages: &[Json]| {
+        let body = json!({"model": "p", "messages": messages, "tools": [{"type": "function", "function": tide}],
+            "reasoning_effort": "none", "max_tokens": 80});
+        host.post("/v1/chat/completions", body).json(200)
+    };
+    let question = json!({"role": "user", "content": "When is high water at Leith today?"});
+    let called = chat(std::slice::from_ref(&question))["choices"][0]["message"].take();
+    let call = &called["tool_calls"][0];
+    assert_eq!(call["function"], json!({"name": "tide", "arguments": r#"{"port":"Leith"}"#}), "{called}");
+    let result = json!({"role": "tool", "tool_call_id": call["id"], "content": "14:07"});
+    let answered = chat(&[question, called.clone(), result]);
+    assert!(text(&answered["choices"][0]["message"], "content").contains(":07"), "{answered}");
+    assert!(answered["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(100), "{answered}");
 }

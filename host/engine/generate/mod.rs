@@ -42,6 +42,7 @@ pub struct Generation {
     /// The number of consecutive prompts that are samples of one input row.
     pub(crate) samples: Option<u64>,
     /// Whether grammars see the marker that opens a thought block, and then nothing until the block has closed.
+    /// A model that would end its answer inside a block has the block closed instead, so that the grammars are met.
     pub(crate) grammars_skip_thoughts: bool,
 }
 
@@ -157,6 +158,9 @@ impl Generator {
         let bias = ramp.map_or(0.0, |(ramp, cap)| ramp.bias(self.thoughts.answer_tokens() + 1, cap, self.boundary));
         let token = self.sampler.sample(logits, bias, self.constrained)?;
         if self.model.is_end_of_generation(token) {
+            if let Some(marker) = self.thoughts.closing_marker().filter(|_| self.settings.grammars_skip_thoughts) {
+                return self.inject(&marker);
+            }
             let logprob = self.settings.logprobs.map(|top| logprob(&self.model, logits, token, top));
             return Ok(Next::End(if bias > 0.0 { Finish::Length } else { Finish::Eos }, logprob));
         }

@@ -72,7 +72,12 @@ impl Thoughts {
 
     /// If the budget has run out inside a block, returns the part of the closing marker that is still to be written.
     pub fn overdue_marker(&self) -> Option<String> {
-        let close = &self.thinking.as_ref().filter(|_| self.inside && self.is_spent())?.markers.close;
+        self.closing_marker().filter(|_| self.is_spent())
+    }
+
+    /// The same, whatever the budget.
+    pub fn closing_marker(&self) -> Option<String> {
+        let close = &self.thinking.as_ref().filter(|_| self.inside)?.markers.close;
         Some(close[self.held.len()..].to_owned())
     }
 

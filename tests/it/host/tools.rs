@@ -4,7 +4,7 @@ use super::*;
 use crate::support::*;
 
 /// Each family, with its template among those that the package `trl` ships.
-const TEMPLATES: [(&str, &str); 10] = [
+const TEMPLATES: [(&str, &str); 9] = [
     ("qwen2", "qwen2_5"),
     ("qwen3", "qwen3"),
     ("qwen35", "qwen3_5_think"),
@@ -12,9 +12,25 @@ const TEMPLATES: [(&str, &str); 10] = [
     ("gemma3", "gemma3"),
     ("gemma4", "gemma4"),
     ("mistral", "mistral_medium_3_5"),
-    ("mistral2", "mistral_v2"),
     ("smollm2", "smollm2"),
     ("gptoss", "gptoss"),
+];
+/// Two kinds that it lacks: Mistral's older one, with a list of calls and their ids, and SmolLM3's, which shows no calls.
+const OWN_TEMPLATES: [(&str, &str); 2] = [
+    (
+        "mistral2",
+        r#"{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}{% for m in messages %}
+{%- if m.role == 'user' %}[INST]{{ m.content }}[/INST]{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.content }}[/TOOL_RESULTS]
+{%- elif m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}
+{%- if call.id | length != 9 %}{{ raise_exception('an id needs nine characters') }}{% endif %}
+{{- (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}{% if not loop.last %}, {% endif %}{% endfor %}]</s>
+{%- else %}{{ m.content }}</s>{% endif %}{% endfor %}"#,
+    ),
+    (
+        "smollm3",
+        "{% if tools %}Call in <tool_call> tags: {{ tools | tojson }}{% endif %}\
+         {% for m in messages %}<{{ 'user' if m.role == 'tool' else m.role }}>{{ m.content }}{% endfor %}<assistant>",
+    ),
 ];
 const TAGGED: &str = "<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"port\": \"Leith\"}}\n</tool_call>";
 const ANALYSIS: &str = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
@@ -26,6 +42,7 @@ fn with_templates() -> Work {
         let source = std::fs::read(format!("{}/chat_templates/{file}.jinja", found.trim())).unwrap();
         work.write(&format!("served/{family}.jinja"), source);
     }
+    OWN_TEMPLATES.iter().for_each(|(family, source)| drop(work.write(&format!("served/{family}.jinja"), source)));
     work
 }
 
@@ -72,6 +89,14 @@ Hm.<channel|><|tool_call>call:tide{port:<|"|>Leith<|"|>}<tool_call|>"#
         ("mistral-call", r#"[TOOL_CALLS]tide[ARGS]{"port": "Leith"}"#.into(), "", "", &one),
         ("mistral2-call", r#"[TOOL_CALLS] [{"name": "tide", "arguments": {"port": "Leith"}}]"#.into(), "", "", &one),
         ("mistral2-plain", "At [two].".into(), "At [two].", "", &none),
+        (
+            "mistral2-id",
+            r#"[TOOL_CALLS][{"name": "tide", "arguments": {"port": "Leith"}, "id": "abcdefghi"}]"#.into(),
+            "",
+            "",
+            &one,
+        ),
+        ("smollm3-call", TAGGED.into(), "", "", &one),
         ("smollm2-call", TAGGED.into(), "", "", &one),
         ("gptoss-call", format!("{ANALYSIS}{harmony}"), "", "Hm.", &one),
         (
@@ -99,11 +124,11 @@ Hm.<channel|><|tool_call>call:tide{port:<|"|>Leith<|"|>}<tool_call|>"#
         work.write(&format!("served/{name}.yaml"), pipeline(chat, Some(&text)));
         expected[name] = json!({"content": content, "thoughts": thoughts, "calls": calls});
     }
-    let others =
-        TEMPLATES.map(|(family, _)| (format!("{family}-free"), json!({"template": format!("{family}.jinja")})));
+    let families = TEMPLATES.iter().chain(&OWN_TEMPLATES);
+    let others = families.map(|(family, _)| (format!("{family}-free"), json!({"template": format!("{family}.jinja")})));
     let fixed = ("fixed".into(), json!({"template": "qwen3.jinja", "thinking": false}));
     let open = ("open".into(), json!({"template": "gptoss.jinja", "request_variables": ["model_identity"]}));
-    for (name, chat) in others.into_iter().chain([fixed, open]) {
+    for (name, chat) in others.chain([fixed, open]) {
         work.write(&format!("served/{name}.yaml"), pipeline(chat, None));
     }
     check_with(&work, &work.serve(), "tool_calls.py", &[&expected.to_string()]);

@@ -13,7 +13,7 @@ use crate::prompt::answer_header;
 use crate::server::ApiError;
 use crate::server::http::request::Fields;
 
-/// The rule for the white space that may come before a call.
+/// The rule for the white space that may come before a call, except in the format of gpt-oss.
 const SPACE: &str = r"[ \n]{0,2}";
 
 /// Gives the generation's sampler the request's changes. A field replaces the stage of its kind, or adds one if there is none.
@@ -99,7 +99,9 @@ fn constraint(
     // Quoted as in JSON, which GBNF reads alike.
     let opening = open.map(|open| format!("{}?", json!(open))).unwrap_or_default();
     let (before, grammar, field) = match (tools, format) {
-        (Some(tools), format) if tools.are_forced() || format.is_none() => (SPACE.into(), tools.grammar()?, "tools"),
+        (Some(tools), format) if tools.are_forced() || format.is_none() => {
+            (if header.is_some() { "" } else { SPACE }.into(), tools.grammar()?, "tools")
+        }
         (Some(_), _) => {
             let problem =
                 "leaves no room for a call of the `tools`; send `tool_choice: none`, or leave one of them out";
