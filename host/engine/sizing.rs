@@ -241,7 +241,8 @@ impl Sizer {
         })
     }
 
-    /// A size that also has room for a history of so many slots and cells, as far as the settings allow.
+    /// A size that also has room for a history of so many slots and cells, as far as the settings allow. The history
+    /// gets only the memory that `size` leaves under the cap, so that it never makes the passes smaller.
     pub fn with_history(&self, size: Size, (slots, cells): (usize, usize)) -> Size {
         if slots == 0 {
             return size;
@@ -250,7 +251,11 @@ impl Sizer {
         let least = if self.memory == Memory::Plain { 8 } else { 2 };
         let sequences = (size.sequences + slots).next_power_of_two().max(least).min(self.most_sequences(true));
         let cache = self.padded((size.cache + cells).min(self.options.cache.unwrap_or(SHARED_CACHE)));
-        size.max(Size { sequences, cache, ..size })
+        let fits = |size: Size| self.bytes(size) <= self.budget.cap;
+        let size =
+            size.max(Size { sequences: largest(sequences, |sequences| fits(Size { sequences, ..size })), ..size });
+        let with = |steps: usize| size.max(Size { cache: (steps * CACHE_STEP).min(cache), ..size });
+        with(largest(cache.div_ceil(CACHE_STEP), |steps| fits(with(steps))))
     }
 
     /// The sequences that a session gets at most, however many tasks there are.

@@ -62,9 +62,10 @@ impl Scheduler {
             if is_full && reach <= sequence.wanted_from {
                 return Err(sequence);
             }
-            let inherited = finished.filter(|&prefix| self.is_whole(prefix));
+            let inherited = finished.filter(|&prefix| self.is_inherited(prefix, &sequence));
             let has_slot = inherited.is_some() || !self.free_slots.is_empty();
-            if has_slot && sequence.tokens.len() - reach + self.promised() <= self.cells.free() {
+            let needed = sequence.tokens.len() - reach + self.promised();
+            if has_slot && needed <= self.cells.free() {
                 let (cells, from) = (prefix.to_vec(), source.map_or(0, |member| member.slot));
                 let inherited = inherited.map(|prefix| self.finished.remove(prefix.index));
                 let has_slid = inherited.as_ref().is_some_and(|member| member.has_slid);
@@ -74,7 +75,8 @@ impl Scheduler {
                 self.running.push(RunningSequence { sequence, slot, cached: length, reused: length, cells, has_slid });
                 return Ok(());
             }
-            if !self.shed_finished(finished) {
+            // A sequence that has to wait for running ones anyway leaves the history as it is.
+            if needed > self.cells.free() + self.finished_cells() || !self.shed_finished(finished) {
                 let Some(idle) = self.idle_sequence() else { return Err(sequence) };
                 self.evict(idle);
             }

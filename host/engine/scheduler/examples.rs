@@ -151,3 +151,25 @@ fn a_state_or_a_window_that_has_slid_is_continued_but_never_rewound() {
         assert_eq!([10, 12, 11, 13].map(|length| turn(&mut scheduler, 0, length)), [0, 10, rewound, 12]);
     }
 }
+
+#[test]
+fn a_prompt_that_is_only_read_leaves_the_chat_that_it_starts_from() {
+    for (slots, kept) in [(4, 10), (1, 0)] {
+        let mut scheduler = Scheduler::new(Capacity { slots, keeps_history: true, ..ROOMY });
+        turn(&mut scheduler, 0, 10);
+        scheduler.submit(vec![Sequence { wanted_from: 11, ..sequence(0, 12, false) }]);
+        assert_eq!(scheduler.step(|_| 8).unwrap().spans[0].reused, 10);
+        scheduler.finish(id(0));
+        turn(&mut scheduler, 1, 10);
+        assert_eq!(turn(&mut scheduler, 0, 13), kept);
+    }
+}
+
+#[test]
+fn a_prompt_that_must_wait_anyway_does_not_empty_the_history() {
+    let mut scheduler = Scheduler::new(Capacity { cells: 100, keeps_history: true, ..ROOMY });
+    turn(&mut scheduler, 0, 10);
+    scheduler.submit(vec![sequence(1, 50, true), sequence(2, 49, true)]);
+    assert_eq!(scheduler.step(|_| 8).unwrap().spans.len(), 1);
+    assert_eq!(scheduler.history(), (1, 10));
+}

@@ -43,7 +43,7 @@ impl Scheduler {
         // A recurrent state, or a window that has slid, can be continued but not rewound.
         let usable = |member: &RunningSequence| match member.common_prefix(newcomer) {
             length if self.capacity.share && !member.has_slid => length,
-            length if length == member.cached && self.is_history(member) => length,
+            length if length == member.cached && self.is_history(member) && newcomer.generates => length,
             _ => 0,
         };
         let prefixes = self.finished.iter().map(|member| (usable(member), member)).filter(|it| it.0 > offered);
@@ -59,8 +59,19 @@ impl Scheduler {
         Some(prefix)
     }
 
-    /// Whether a prefix is all of its sequence, whose slot a newcomer can then take over.
-    pub(super) fn is_whole(&self, prefix: FinishedPrefix) -> bool {
+    /// Whether `newcomer` takes over the slot of the sequence that has this prefix. One that does not generate
+    /// leaves no history, so it takes a chat's slot only if there is no other.
+    pub(super) fn is_inherited(&self, prefix: FinishedPrefix, newcomer: &Sequence) -> bool {
+        let is_only_slot = self.free_slots.is_empty() && self.finished.len() == 1;
+        self.is_whole(prefix) && (newcomer.generates || is_only_slot || !self.is_history(&self.finished[prefix.index]))
+    }
+
+    /// The most cells that shedding all finished sequences could free.
+    pub(super) fn finished_cells(&self) -> usize {
+        self.finished.iter().map(|member| member.cells.len()).sum()
+    }
+
+    fn is_whole(&self, prefix: FinishedPrefix) -> bool {
         self.finished[prefix.index].cached == prefix.length
     }
 
