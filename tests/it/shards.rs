@@ -110,6 +110,28 @@ sweep: {capture.x.layers: [0, 2]}";
 }
 
 #[test]
+fn a_shard_that_starts_far_into_a_corpus_cuts_the_windows_of_the_whole_run() {
+    let work = Work::with_tiny_model();
+    work.write(
+        "rows.txt",
+        String::from_iter((0..150_u64).map(|row| "tide ".repeat(row as usize % 9) + &format!("{row}\n"))),
+    );
+    for pack in [true, false] {
+        let prompts = format!("prompts: {{file: rows.txt, window: {{size: 7, pack: {pack}}}}}");
+        work.write("p.yaml", format!("model: {{source: tiny.gguf}}\n{prompts}\ncapture: {{x: {{layers: 0}}}}"));
+        run_shards(&work, 5, "");
+        work.ok(&format!("run p.yaml --out whole-{pack}"));
+        work.ok(&format!("merge shards --out merged-{pack}"));
+        let [merged, whole] = ["merged", "whole"].map(|run| work.open(&format!("{run}-{pack}")));
+        assert!(whole.lines("results.jsonl").len() > 320);
+        assert_equal(merged.array("x").view(), whole.array("x").view());
+        assert_eq!(merged.lines("results.jsonl"), whole.lines("results.jsonl"));
+        assert_eq!(merged.manifest()["counts"]["dropped_tokens"], whole.manifest()["counts"]["dropped_tokens"]);
+        fs::remove_dir_all(work.path("shards")).unwrap();
+    }
+}
+
+#[test]
 fn a_shard_that_is_killed_inside_a_window_resumes_and_cannot_be_merged_until_then() {
     let work = work(3000);
     work.ok("run p.yaml --shard 0/2 --out shards");
