@@ -41,6 +41,8 @@ impl Grammars {
 pub(crate) struct ParsedAnswer {
     pub content: String,
     pub calls: Vec<ParsedCall>,
+    /// Whether it has calls, all of them are complete, and nothing follows them.
+    pub is_whole: bool,
 }
 
 #[derive(Deserialize)]
@@ -51,14 +53,13 @@ pub(crate) struct ParsedCall {
 }
 
 impl ToolFormat {
-    /// `tools` are in OpenAI's form.
+    /// `tools` are in OpenAI's form, and within [`Grammar::check_schema_size`].
     pub fn new(template: &str, tools: &[Json]) -> Result<Self, String> {
         Self::open(template, tools, true, false)
     }
 
     fn open(template: &str, tools: &[Json], is_parallel: bool, is_required: bool) -> Result<Self, String> {
         let tools = Json::from(tools);
-        Grammar::check_schema_size(&tools).map_err(|error| error.to_string())?;
         let text = |text: &str| CString::new(text).map_err(|error| error.to_string());
         let (template, tools) = (text(template)?, text(&tools.to_string())?);
         backend::enter();

@@ -24,7 +24,7 @@ pub use body::Turn;
 pub(crate) use builder::{Builder, DEFAULT_COLUMNS};
 pub(crate) use chat::thought_markers;
 pub use chat::{Chat, ChatTemplate, ToolCall};
-pub(crate) use chat::{ToolParser, answer_header};
+pub(crate) use chat::{ToolParser, answer_header, answer_headers};
 pub use columns::Columns;
 pub(crate) use columns::{cell_text, column, is_conversation, is_same_name, missing_column, near_miss};
 pub(crate) use continuation::Continuer;

@@ -18,6 +18,21 @@ TOOLS = [
         "function": {"name": "clock", "description": "The time.", "parameters": {"type": "object", "properties": {}}},
     },
 ]
+# llama.cpp can make no grammar of this one.
+ODD = {
+    "type": "object",
+    "properties": {
+        "port": {"$ref": "#/$defs/port"},
+        "code": {"anyOf": [{"type": "string", "pattern": r"\d+(?=x)"}, {"type": "null"}]},
+        "note": {"type": ["string", "null"]},
+        "days": {"type": "integer"},
+        "is_high": {"type": "boolean"},
+        "at": {"$ref": "elsewhere.json"},
+    },
+    "required": ["port"],
+    "$defs": {"port": {"enum": ["Leith"]}},
+}
+ALL_TOOLS = [*TOOLS, {"type": "function", "function": {"name": "odd", "description": "Odd.", "parameters": ODD}}]
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
 
@@ -34,10 +49,10 @@ def summary(choice: Any) -> dict[str, Any]:
 
 def check_whole_and_streamed_answers() -> None:
     for name, expected in cases.items():
-        assert summary(chat(name).choices[0]) == expected, (name, chat(name))
+        assert summary(chat(name, tools=ALL_TOOLS).choices[0]) == expected, (name, chat(name, tools=ALL_TOOLS))
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
         pieces = 0
-        for chunk in chat(name, stream=True):
+        for chunk in chat(name, tools=ALL_TOOLS, stream=True):
             state.handle_chunk(chunk)
             pieces += bool(chunk.choices[0].delta.content)
         assert summary(state.get_final_completion().choices[0]) == expected, (name, state.get_final_completion())
@@ -65,6 +80,20 @@ def check_calls_and_results_reach_the_next_prompt() -> None:
         assert again.usage.input_tokens == chat(name, messages=messages).usage.prompt_tokens, name
 
 
+def check_a_past_call_is_shown_as_other_hosts_wrote_it_and_without_tools() -> None:
+    function = {"name": "tide", "arguments": '{"port": "Leith"}'}
+    call = {"id": "call_0123456789abcdef", "type": "function", "function": function}
+    messages = [
+        *QUESTION,
+        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "At 14:07"},
+    ]
+    for name in [name for name in cases if name.endswith("call")]:
+        prompt = prompt_of(name, messages=messages)
+        assert "Leith" in prompt and "At 14:07" in prompt, (name, prompt)
+    assert "Hm.\n\nWait." in prompt_of("gptoss-call", messages=messages)
+
+
 def check_a_grammar_forces_calls_of_a_model_that_babbles() -> None:
     # An end is taken as soon as the grammar allows one.
     fields = {"temperature": 1, "logit_bias": {"257": 100, "125": 20}, "max_tokens": 600}
@@ -84,8 +113,11 @@ def check_a_grammar_forces_calls_of_a_model_that_babbles() -> None:
 def check_a_forced_or_strict_call_may_follow_thoughts() -> None:
     strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
     for name in ["qwen3-call", "gemma4-call", "gptoss-call", "llama-call"]:
-        assert summary(chat(name, tool_choice="required").choices[0]) == cases[name], name
         assert summary(chat(name, tools=strict).choices[0]) == cases[name], name
+    for name in ["qwen3-thinks", "gemma4-thinks", "gptoss-thinks", "llama-call"]:
+        # The model would end its answer inside the thought block.
+        forced = chat(name, tool_choice="required", logit_bias={"257": 100})
+        assert summary(forced.choices[0]) == cases["llama-call"], (name, forced)
     # This model can only name a port that the schema lacks.
     assert cases["qwen3-unlisted"]["calls"] and refused(chat, model="qwen3-unlisted", tools=strict) is None
 

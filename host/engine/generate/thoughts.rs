@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::llama::{Model, Token};
-use crate::prompt::answer_header;
+use crate::prompt::answer_headers;
 
 /// The texts that open and close a section, such as a thought block or a tool call. Neither is empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -65,9 +65,9 @@ impl Thoughts {
         self.inside
     }
 
-    /// The tokens that count towards `max_tokens`.
+    /// The tokens that count towards `max_tokens`. Those that may still become a header do not.
     pub fn answer_tokens(&self) -> usize {
-        self.answer_tokens
+        self.answer_tokens - if self.awaited_headers().is_empty() { 0 } else { self.held_tokens }
     }
 
     /// If the budget has run out inside a block, returns the part of the closing marker that is still to be written.
@@ -98,7 +98,7 @@ impl Thoughts {
         let text = std::mem::take(&mut self.held) + piece;
         let mut rest = text.as_str();
         loop {
-            if let Some(after) = self.awaited_header().and_then(|header| rest.strip_prefix(header)) {
+            if let Some(after) = self.awaited_headers().iter().find_map(|header| rest.strip_prefix(header)) {
                 self.answer_tokens -= self.held_tokens;
                 (rest, self.held_tokens, self.has_answered) = (after, 0, true);
             }
@@ -115,7 +115,7 @@ impl Thoughts {
             }
             (rest, self.held_tokens) = (after, 0);
         }
-        let (settled, held) = match self.awaited_header().is_some_and(|header| header.starts_with(rest)) {
+        let (settled, held) = match self.awaited_headers().iter().any(|header| header.starts_with(rest)) {
             true => ("", rest),
             false => rest.split_at(rest.len() - self.marker().map_or(0, |marker| partial_match(rest, marker))),
         };
@@ -137,12 +137,12 @@ impl Thoughts {
         self.thinking.as_ref().and_then(|thinking| thinking.budget).is_some_and(|budget| self.thought_tokens >= budget)
     }
 
-    fn header(&self) -> Option<&'static str> {
-        answer_header(&self.thinking.as_ref()?.markers.open)
+    fn headers(&self) -> &'static [&'static str] {
+        self.thinking.as_ref().map_or(&[], |thinking| answer_headers(&thinking.markers.open))
     }
 
-    fn awaited_header(&self) -> Option<&'static str> {
-        self.header().filter(|_| !self.inside && !self.has_answered)
+    fn awaited_headers(&self) -> &'static [&'static str] {
+        if self.inside || self.has_answered { &[] } else { self.headers() }
     }
 
     /// The marker that would come next.
@@ -156,7 +156,7 @@ impl Thoughts {
             return split.thoughts.push_str(text);
         }
         // Models put a blank line after a block. It is no part of the answer, and no stop string's.
-        let text = if self.just_closed && self.header().is_none() { text.trim_start() } else { text };
+        let text = if self.just_closed && self.headers().is_empty() { text.trim_start() } else { text };
         self.has_answered |= !text.is_empty();
         self.just_closed &= text.is_empty();
         split.answer.push_str(text);
@@ -195,7 +195,8 @@ mod tests {
     fn the_analysis_channel_is_thought_and_the_final_one_loses_its_header() {
         let markers = crate::prompt::thought_markers("<|channel|>analysis<|message|>").unwrap();
         let call = " to=functions.f<|channel|>commentary json<|message|>{}";
-        for (rest, answer) in [("<|channel|>final<|message|> Yes", " Yes"), (call, call)] {
+        let json = "<|channel|>final <|constrain|>JSON<|message|>{}";
+        for (rest, answer) in [("<|channel|>final<|message|> Yes", " Yes"), (json, "{}"), (call, call)] {
             assert_split(markers, rest, (answer, ""));
             assert_split(markers, &format!("{}Hm.{}{rest}", markers.0, markers.1), (answer, "Hm."));
         }

@@ -69,6 +69,13 @@ const char * tl_tool_format_read(const tl_tool_format * format, const char * ans
         for (const common_chat_tool_call & call : message.tool_calls) {
             calls.push_back(common_json::object({{"name", call.name}, {"arguments", call.arguments}}));
         }
-        return keep(common_json::object({{"content", message.content}, {"calls", calls}}));
+        // That parser also passes over whatever follows the last call that it can read.
+        const std::string input = format->parsing.generation_prompt + std::string(answer, length);
+        common_peg_parse_context strict(input);
+        const bool is_whole = !message.tool_calls.empty() && [&] {
+            const common_peg_parse_result result = format->parsing.parser.parse(strict);
+            return result.success() && input.find_first_not_of(" \t\r\n", result.end) == std::string::npos;
+        }();
+        return keep(common_json::object({{"content", message.content}, {"calls", calls}, {"is_whole", is_whole}}));
     });
 }

@@ -4,12 +4,14 @@
 use serde_json::{Value as Json, json};
 
 use super::ChatTemplate;
+use crate::models::sha256_of;
 use crate::prompt::error::warn_once;
 use crate::prompt::to_json::dumps;
 use crate::prompt::{Columns, Error};
 
 /// The fields in which a message's reasoning may be stored.
 const THOUGHT_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+const SHORT_ID: usize = 9;
 
 #[derive(Debug, Clone, Default)]
 pub struct MessageFormat {
@@ -19,10 +21,16 @@ pub struct MessageFormat {
     needs_parts: bool,
     /// The form in which the template needs tool calls. `None` if it renders them in no form.
     calls: Option<CallForm>,
+    /// Whether a call's id must have [`SHORT_ID`] characters, as with Mistral's older templates.
+    needs_short_ids: bool,
     /// Whether the template writes arguments that are given as a string unchanged.
     takes_text_arguments: bool,
     /// Whether the template shows the `tools` that it is given.
     pub shows_tools: bool,
+    /// Whether the template takes a system message. Gemma 2's raises an error.
+    pub takes_system: bool,
+    /// Whether a message with calls may have thoughts or text but not both, as with gpt-oss.
+    has_one_text: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -50,24 +58,34 @@ impl MessageFormat {
         let needs_parts = separator.is_some() && !asking("tl1".into()).is_some_and(|text| text.contains("tl1"));
         let mut format = Self { separator, needs_parts, shows_tools: template.mentions("tools"), ..Self::default() };
 
-        let calling = |form: CallForm| {
+        format.takes_system =
+            render(json!([{"role": "system", "content": "a"}, {"role": "user", "content": "b"}])).is_some();
+
+        let calling_with = |form: CallForm, id: &str, mut message: Json| {
             let function = json!({"name": "tl1", "arguments": {"tl2": ["tl3"]}});
-            let call = json!({"id": "123456789", "type": "function", "function": function});
+            message["role"] = "assistant".into();
+            message["tool_calls"] = json!([{"id": id, "type": "function", "function": function}]);
             let mut messages = [
                 json!({"role": "user", "content": "a"}),
-                json!({"role": "assistant", "content": "", "tool_calls": [call]}),
-                json!({"role": "tool", "content": "b", "tool_call_id": "123456789", "name": "f"}),
+                message,
+                json!({"role": "tool", "content": "b", "tool_call_id": id, "name": "f"}),
             ];
             form.apply(&mut messages[1]);
             messages.iter_mut().for_each(|message| format.shape_content(message));
             render(json!(messages)).filter(|text| ["tl1", "tl2", "tl3"].iter().all(|mark| text.contains(mark)))
         };
+        let calling = |form| calling_with(form, "123456789", json!({"content": ""}));
         let forms =
             (0..8).map(|it| CallForm { null_content: it & 1 > 0, text_arguments: it & 2 > 0, flat: it & 4 > 0 });
         // Only a mapping that was printed as Python does has a key in single quotes.
         let is_sound = |form: &CallForm| calling(*form).is_some_and(|text| !text.contains("{'tl2'"));
         let calls = forms.into_iter().find(is_sound);
         let as_text = calls.and_then(|form| calling(CallForm { text_arguments: true, ..form }));
+        let refuses = |id, message| calls.is_some_and(|form| calling_with(form, id, message).is_none());
+        let has_one_text = !refuses("123456789", json!({"content": "a"}))
+            && refuses("123456789", json!({"content": "a", "thinking": "b"}));
+        let needs_short_ids = refuses("call_1234567890", json!({"content": ""}));
+        (format.has_one_text, format.needs_short_ids) = (has_one_text, needs_short_ids);
         (format.calls, format.takes_text_arguments) =
             (calls, as_text.is_some_and(|text| text.contains(r#"{"tl2": ["tl3"]}"#)));
         format
@@ -103,6 +121,21 @@ impl MessageFormat {
             && let Some(read) = THOUGHT_FIELDS.into_iter().find(reads)
         {
             message[read] = message[stored].clone();
+        }
+
+        if self.has_one_text
+            && message["tool_calls"].is_array()
+            && let Some((thoughts, text)) = message["thinking"].as_str().zip(message["content"].as_str())
+            && !text.is_empty()
+        {
+            // Such a template shows either as the thought before the call.
+            message["thinking"] = format!("{thoughts}\n\n{text}").into();
+            message["content"] = "".into();
+        }
+        if self.needs_short_ids {
+            let calls = message.get_mut("tool_calls").and_then(Json::as_array_mut).into_iter().flatten();
+            calls.filter_map(|call| call.get_mut("id")).for_each(shorten);
+            message.get_mut("tool_call_id").into_iter().for_each(shorten);
         }
 
         let mut calls = message["tool_calls"].as_array().into_iter().flatten();
@@ -152,6 +185,13 @@ impl CallForm {
                     (call["function"]["name"].clone(), call["function"]["arguments"].clone());
             }
         }
+    }
+}
+
+/// Replaces an id of another length by the start of its hash, so that a call and its result still agree.
+fn shorten(id: &mut Json) {
+    if let Some(text) = id.as_str().filter(|text| text.chars().count() != SHORT_ID) {
+        *id = sha256_of(text.as_bytes())[..SHORT_ID].into();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns messages into the tokens that a chat model expects.
 
+mod arguments;
 mod control;
 mod format;
 mod media;
@@ -14,7 +15,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value as Json, json};
-pub use template::{ChatTemplate, answer_header, thought_markers};
+pub use template::{ChatTemplate, answer_header, answer_headers, thought_markers};
 pub use tool_calls::ToolCall;
 pub(crate) use tool_calls::ToolParser;
 
@@ -92,7 +93,7 @@ impl Chat {
         }
         if self.spells_tools && !format.shows_tools {
             tools_as_text::spell_results(&mut messages);
-            tools.iter().for_each(|tools| tools_as_text::describe(tools, &mut messages));
+            tools.iter().for_each(|tools| tools_as_text::describe(tools, &mut messages, format.takes_system));
         }
         if options.is_stored_chat {
             self.warn_of_unused(columns);

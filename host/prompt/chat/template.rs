@@ -14,7 +14,14 @@ use crate::prompt::{Columns, Error};
 
 /// gpt-oss writes messages to channels. It thinks in one, and answers in another.
 const ANALYSIS_CHANNEL: &str = "<|channel|>analysis<|message|>";
-const FINAL_CHANNEL: &str = "<|channel|>final<|message|>";
+/// The usual header comes first. The others are those of an answer in JSON.
+const FINAL_CHANNEL: [&str; 5] = [
+    "<|channel|>final<|message|>",
+    "<|channel|>final <|constrain|>json<|message|>",
+    "<|channel|>final <|constrain|>JSON<|message|>",
+    "<|channel|>final<|constrain|>json<|message|>",
+    "<|channel|>final json<|message|>",
+];
 
 /// Pairs of markers around a thought block, by the models that use them.
 const THOUGHT_MARKERS: [(&str, &str); 5] = [
@@ -87,5 +94,10 @@ pub fn thought_markers(source: &str) -> Option<(&'static str, &'static str)> {
 
 /// What a model writes before its answer, if it opens its thoughts with this marker. It is no part of the answer.
 pub fn answer_header(open: &str) -> Option<&'static str> {
-    (open == ANALYSIS_CHANNEL).then_some(FINAL_CHANNEL)
+    answer_headers(open).first().copied()
+}
+
+/// The same, with the other forms that the model may give it.
+pub fn answer_headers(open: &str) -> &'static [&'static str] {
+    if open == ANALYSIS_CHANNEL { &FINAL_CHANNEL } else { &[] }
 }

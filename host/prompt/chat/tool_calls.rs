@@ -7,6 +7,7 @@ use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
+use super::arguments;
 use crate::llama::{Grammar, ToolFormat};
 use crate::prompt::Columns;
 
@@ -21,6 +22,8 @@ const LISTED_CALLS: &str = r#"{% for m in messages %}<|{{ m.role }}|>{{ m.conten
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}{% if not loop.last %}, {% endif %}
 {%- endfor %}]{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"#;
 
+/// Qwen 3.5 and Qwen3-Coder write each argument as bare text after this.
+const TEXT_ARGUMENT: &str = "<parameter=";
 /// Llama 3 may write this before a call.
 const PYTHON_TAG: &str = "<|python_tag|>";
 /// How a call begins in the formats that have no marker for it: Llama 3's and gpt-oss's.
@@ -60,6 +63,9 @@ impl ToolParser {
         if let Some(parser) = latest().iter().find(|parser| parser.template == template && parser.tools == tools) {
             return Ok(parser.clone());
         }
+        Grammar::check_schema_size(&tools.into()).map_err(|error| error.to_string())?;
+        let outlines =
+            Vec::from_iter(tools.iter().map(|tool| arguments::outline(tool, template.contains(TEXT_ARGUMENT))));
         let mut formats = Vec::new();
         for source in [template, LISTED_CALLS, TAGGED_CALLS] {
             let is_wanted = match source {
@@ -67,7 +73,7 @@ impl ToolParser {
                 LISTED_CALLS => template.contains("[TOOL_CALLS]") && !template.contains("[ARGS]"),
                 _ => formats.is_empty() && template.contains("<tool_call>"),
             };
-            let format = is_wanted.then(|| ToolFormat::new(source, tools)).transpose()?;
+            let format = is_wanted.then(|| ToolFormat::new(source, &outlines)).transpose()?;
             formats.extend(format.filter(|it| it.openers().is_some()).map(|it| (source.to_owned(), it)));
         }
         if formats.is_empty() {
@@ -83,16 +89,23 @@ impl ToolParser {
     /// Reads a whole answer. One that is not all well-formed has no calls, and is all content.
     pub fn read(&self, answer: &str) -> CallsAndContent {
         let read = |(_, format): &(String, ToolFormat)| {
-            let parsed = format.read(answer).filter(|parsed| !parsed.calls.is_empty())?;
-            let calls = parsed
-                .calls
-                .into_iter()
-                .map(|call| Some(ToolCall { name: call.name, arguments: serde_json::from_str(&call.arguments).ok()? }));
+            let parsed = format.read(answer).filter(|parsed| parsed.is_whole)?;
+            let calls = parsed.calls.into_iter().map(|call| self.typed(call.name, &call.arguments));
             let content = parsed.content.trim().trim_start_matches(PYTHON_TAG).to_owned();
             Some(CallsAndContent { calls: calls.collect::<Option<_>>()?, content })
         };
         let plain = || CallsAndContent { calls: Vec::new(), content: answer.trim_start().to_owned() };
         self.formats.iter().find_map(read).unwrap_or_else(plain)
+    }
+
+    /// Returns None if the tool is unknown, or the arguments are no JSON object.
+    fn typed(&self, name: String, arguments: &str) -> Option<ToolCall> {
+        let tool = self.tools.iter().find(|tool| tool["function"]["name"] == name)?;
+        let mut arguments = serde_json::from_str(arguments).ok()?;
+        if self.template.contains(TEXT_ARGUMENT) {
+            arguments::give_types(tool, &mut arguments);
+        }
+        Some(ToolCall { name, arguments })
     }
 
     /// The part of an unfinished answer that its content is sure to begin with.

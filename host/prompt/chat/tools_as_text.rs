@@ -5,12 +5,13 @@ use serde_json::{Value as Json, json};
 
 use crate::prompt::to_json::dumps;
 
-/// Adds the tools to the system message.
-pub fn describe(tools: &[Json], messages: &mut Vec<Json>) {
+/// Adds the tools to the system message, or to the first message if the template takes none of the system.
+pub fn describe(tools: &[Json], messages: &mut Vec<Json>, takes_system: bool) {
     let listed = String::from_iter(tools.iter().map(|tool| dumps(&tool["function"]) + "\n"));
     let form = r#"<tool_call>{"name": "the tool's name", "arguments": {"its argument": "the value"}}</tool_call>"#;
     let text = format!("You can use these tools:\n{listed}\nTo use one, answer in this form:\n{form}");
-    if messages.first().is_none_or(|first| first["role"] != "system" && first["role"] != "developer") {
+    let is_system = |first: &Json| first["role"] == "system" || first["role"] == "developer";
+    if messages.first().is_none_or(|first| takes_system && !is_system(first)) {
         messages.insert(0, json!({"role": "system", "content": ""}));
     }
     append(&mut messages[0], "\n\n", &text);

@@ -1,14 +1,18 @@
 //! Tool calls and reasoning, with the public chat templates of each family.
 
+use tapline::llama::gguf::Value;
+
 use super::*;
+use crate::support::tiny::Tiny;
 use crate::support::*;
 
 /// Each family, with its template among those that the package `trl` ships.
-const TEMPLATES: [(&str, &str); 9] = [
+const TEMPLATES: [(&str, &str); 10] = [
     ("qwen2", "qwen2_5"),
     ("qwen3", "qwen3"),
     ("qwen35", "qwen3_5_think"),
     ("llama", "llama3_1"),
+    ("gemma2", "gemma"),
     ("gemma3", "gemma3"),
     ("gemma4", "gemma4"),
     ("mistral", "mistral_medium_3_5"),
@@ -36,7 +40,8 @@ const TAGGED: &str = "<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"port\"
 const ANALYSIS: &str = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
 
 fn with_templates() -> Work {
-    let work = Work::with_flat_model();
+    let work = Work::new();
+    Tiny::flat().set("llama.context_length", Value::U32(8192)).write(&work.path("tiny.gguf"));
     let found = work.python(&["-c", "import importlib.metadata as m; print(m.distribution('trl').locate_file('trl'))"]);
     for (family, file) in TEMPLATES {
         let source = std::fs::read(format!("{}/chat_templates/{file}.jinja", found.trim())).unwrap();
@@ -60,6 +65,12 @@ fn each_familys_calls_come_out_whole_and_streamed_and_go_back_in() {
     let xml = "<tool_call>\n<function=tide>\n<parameter=port>\nLeith\n</parameter>\n</function>\n</tool_call>";
     let (unknown, broken) = (TAGGED.replace("tide", "wind"), TAGGED.replace("}}", "}"));
     let deep = format!("{}{}", &TAGGED[..TAGGED.find("\"Leith").unwrap()], "[".repeat(600));
+    let (goes_on, half) = (format!("{xml}\nAnd then"), format!("{TAGGED}\n{broken}"));
+    let typed =
+        [("days", "3"), ("code", "123"), ("port", "Leith"), ("is_high", "True"), ("note", "None"), ("at", "[1]")];
+    let typed = String::from_iter(typed.map(|(name, text)| format!("<parameter={name}>\n{text}\n</parameter>\n")));
+    let typed = format!("<tool_call>\n<function=odd>\n{typed}</function>\n</tool_call>");
+    let odd = json!({"days": 3, "code": "123", "port": "Leith", "is_high": true, "note": null, "at": [1]});
     // The name, what the model says, and the content, thoughts and calls that the client must get.
     let cases = [
         ("qwen2-call", format!("I will look. {TAGGED}"), "I will look.", "", &one),
@@ -67,14 +78,18 @@ fn each_familys_calls_come_out_whole_and_streamed_and_go_back_in() {
         ("qwen2-plain", "If a<b, <tool is {no} call.".into(), "If a<b, <tool is {no} call.", "", &none),
         ("qwen2-unknown", unknown.clone(), &unknown, "", &none),
         ("qwen2-broken", broken.clone(), &broken, "", &none),
+        ("qwen2-half", half.clone(), &half, "", &none),
         ("qwen2-deep", deep.clone(), &deep, "", &none),
         ("qwen3-call", format!("<think>\nHm.\n</think>\n\n{TAGGED}"), "", "Hm.", &one),
         ("qwen3-plain", format!("<think>{TAGGED}</think>At two."), "At two.", TAGGED, &none),
         ("qwen3-unlisted", TAGGED.replace("Leith", "Oban"), "", "", &json!([["tide", {"port": "Oban"}]])),
-        ("qwen35-call", format!("Wait.\n\n{xml}"), "", "", &one),
+        ("qwen35-call", format!("Wait.\n\n{xml}"), "Wait.", "", &one),
+        ("qwen35-more", goes_on.clone(), &goes_on, "", &none),
+        ("qwen35-typed", typed, "", "", &json!([["odd", odd]])),
         ("llama-call", r#"{"name": "tide", "parameters": {"port": "Leith"}}"#.into(), "", "", &one),
         ("llama-tag", r#"<|python_tag|>{"name": "tide", "parameters": {"port": "Leith"}}"#.into(), "", "", &one),
         ("llama-plain", r#"{"name": "Leith"} is JSON."#.into(), r#"{"name": "Leith"} is JSON."#, "", &none),
+        ("gemma2-call", TAGGED.into(), "", "", &one),
         ("gemma3-call", TAGGED.into(), "", "", &one),
         (
             "gemma4-call",
@@ -119,10 +134,16 @@ Hm.<channel|><|tool_call>call:tide{port:<|"|>Leith<|"|>}<tool_call|>"#
     for (name, text, content, thoughts, calls) in cases {
         let mut chat = json!({"template": format!("{}.jinja", name.split('-').next().unwrap())});
         // A grammar cannot spell out a thought that the prompt has opened.
-        let (content, thinking) = if name == "qwen35-call" { ("Wait.", json!(false)) } else { (content, json!(null)) };
-        chat["thinking"] = thinking;
+        chat["thinking"] = json!(name.starts_with("qwen35").then_some(false));
         work.write(&format!("served/{name}.yaml"), pipeline(chat, Some(&text)));
         expected[name] = json!({"content": content, "thoughts": thoughts, "calls": calls});
+    }
+    // Under a forced call, grammars see a thought block's opening marker and then only what follows the block.
+    let gemma = r#"<|channel>thought<|tool_call>call:tide{port:<|"|>Leith<|"|>}<tool_call|>"#;
+    let gpt_oss = format!("<|channel|>analysis<|message|>{harmony}");
+    for (family, text) in [("qwen3", &*format!("<think>{TAGGED}")), ("gemma4", gemma), ("gptoss", &gpt_oss)] {
+        let chat = json!({"template": format!("{family}.jinja")});
+        work.write(&format!("served/{family}-thinks.yaml"), pipeline(chat, Some(text)));
     }
     let families = TEMPLATES.iter().chain(&OWN_TEMPLATES);
     let others = families.map(|(family, _)| (format!("{family}-free"), json!({"template": format!("{family}.jinja")})));
@@ -150,6 +171,9 @@ fn gpt_oss_thinks_within_its_budget_and_answers_without_a_header() {
     let (work, said) = (with_templates(), format!("{ANALYSIS}<|channel|>final<|message|>Two"));
     let run = work.run(FLAT, &["prompts.chat={template: served/gptoss.jinja}", &forcing(&said)]);
     assert_eq!((run.results("thoughts"), run.results("text")), (json!(["Hm."]), json!(["Two"])));
+    let run =
+        work.run(FLAT, &["prompts.chat={template: served/gptoss.jinja}", &forcing(&said), "generate.max_tokens=2"]);
+    assert_eq!((run.results("thoughts"), run.results("text")), (json!(["Hm."]), json!(["Tw"])));
 
     let endless = r#"root ::= "<|channel|>analysis<|message|>" "m"* "<|channel|>final<|message|>Two""#;
     let sampler = json!([{"grammar": {"gbnf": endless}}, {"logit_bias": {"109": 1}}, "greedy"]);

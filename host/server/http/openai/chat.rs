@@ -1,6 +1,6 @@
 //! The fields of a chat request that change how its messages become a prompt.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::tools::Tools;
 use super::{reasoning, records};
@@ -24,6 +24,13 @@ pub fn read(
     fields.expect("continue_final_message", &[json!(continues)])?;
     fields.expect("add_generation_prompt", &[json!(!continues)])?;
 
+    // A client may leave out the tools in the turn that follows their use.
+    let mut messages = fields.peek("messages").and_then(Value::as_array).into_iter().flatten();
+    if messages.any(|message| message["role"] == "tool")
+        && let Ok(chat) = editable(&revision.prepared.loaded.model, &mut plan.prompts, "messages")
+    {
+        chat.spells_tools = true;
+    }
     let rows = records::conversation(fields)?;
     let tools = Tools::read(&revision.prepared.loaded.model, fields, plan)?;
     reasoning::apply(revision, fields, plan)?;
