@@ -54,7 +54,9 @@ pub fn soak(bench: &Bench, minutes: u64) {
     let save = |edit: usize| {
         let (plugins, layers) =
             (json!({"loop": {"source": "builtin:loop-stop"}}), if edit % 3 == 2 { 99 } else { edit % 30 });
-        let capture = json!({"x": {"layers": layers, "tokens": "all"}});
+        // A capture of all tokens leaves nothing to reuse.
+        let tokens = if edit.is_multiple_of(2) { json!("all") } else { json!("last") };
+        let capture = json!({"x": {"layers": layers, "tokens": tokens}});
         let generate = json!({"max_tokens": 8, "stop": {"plugin": "loop"}});
         bench.write(
             "write.yaml",
@@ -94,6 +96,7 @@ pub fn soak(bench: &Bench, minutes: u64) {
         tenths[9] / tenths[2]
     );
     println!("  {requests:?} requests, {} edits, {} model loads", samples.len(), host.metric("model_loads_total"));
+    println!("  {} tokens were reused", host.metric("cached_tokens_total"));
 }
 
 /// A request of 2,000 tokens beside a stream: its time against its time alone, and the stream's longest gap.
