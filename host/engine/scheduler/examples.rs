@@ -2,7 +2,7 @@
 
 use super::*;
 
-const ROOMY: Capacity =
+pub(super) const ROOMY: Capacity =
     Capacity { rows: 64, slots: 4, cells: 1000, share: true, window: usize::MAX, keeps_history: false };
 
 fn id(prompt: u64) -> SequenceId {

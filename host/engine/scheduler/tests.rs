@@ -6,6 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::examples::ROOMY;
 use super::*;
 
 const BLOCK: usize = 3;
@@ -313,14 +314,7 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
         let (id, tokens) = (SequenceId { job, prompt, branch: 0 }, vec![prompt as Token]);
         Sequence { generates: true, ..plain(id, tokens) }
     };
-    let mut scheduler = Scheduler::new(Capacity {
-        rows: 64,
-        slots: 4,
-        cells: 1000,
-        share: true,
-        window: usize::MAX,
-        keeps_history: false,
-    });
+    let mut scheduler = Scheduler::new(ROOMY);
     scheduler.submit((0..9).map(|prompt| sequence(0, prompt)).collect());
     let mut served = Vec::new();
     for time in 0..6 {
@@ -334,14 +328,7 @@ fn a_newcomer_does_not_wait_for_a_job_that_holds_every_slot() {
 
 #[test]
 fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
-    let mut scheduler = Scheduler::new(Capacity {
-        rows: 16,
-        slots: 4,
-        cells: 1000,
-        share: true,
-        window: usize::MAX,
-        keeps_history: false,
-    });
+    let mut scheduler = Scheduler::new(Capacity { rows: 16, ..ROOMY });
     scheduler.submit(vec![plain(SequenceId { job: 0, prompt: 0, branch: 0 }, vec![1; 500])]);
     scheduler.step(|_| usize::MAX);
     scheduler.submit(vec![plain(SequenceId { job: 1, prompt: 0, branch: 0 }, vec![2; 11])]);
@@ -352,14 +339,7 @@ fn a_short_prompt_does_not_wait_for_a_long_ones_prefill() {
 #[test]
 fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_steps() {
     for (depth, expected) in [(1, [(1, 8), (9, 1), (1, 8), (9, 1)]), (9, [(9, 9); 4])] {
-        let mut scheduler = Scheduler::new(Capacity {
-            rows: 64,
-            slots: 4,
-            cells: 1000,
-            share: true,
-            window: usize::MAX,
-            keeps_history: false,
-        });
+        let mut scheduler = Scheduler::new(ROOMY);
         let (stream, long) = (SequenceId { job: 1, prompt: 0, branch: 0 }, SequenceId { job: 0, prompt: 0, branch: 0 });
         scheduler.submit(vec![Sequence { generates: true, depth: Depth(9), ..plain(stream, vec![1]) }]);
         scheduler.step(|_| 8);
@@ -376,14 +356,7 @@ fn beside_a_stream_a_shallow_job_keeps_its_depth_and_a_long_prompt_takes_small_s
 
 #[test]
 fn a_shallow_newcomer_gets_a_slot_of_a_deep_job_that_holds_them_all() {
-    let mut scheduler = Scheduler::new(Capacity {
-        rows: 64,
-        slots: 4,
-        cells: 1000,
-        share: true,
-        window: usize::MAX,
-        keeps_history: false,
-    });
+    let mut scheduler = Scheduler::new(ROOMY);
     let deep = |prompt| Sequence {
         generates: true,
         depth: Depth(9),
