@@ -55,15 +55,15 @@ pub fn soak(bench: &Bench, minutes: u64) {
         let (plugins, layers) =
             (json!({"loop": {"source": "builtin:loop-stop"}}), if edit % 3 == 2 { 99 } else { edit % 30 });
         // A capture of all tokens leaves nothing to reuse.
-        let tokens = if edit.is_multiple_of(2) { json!("all") } else { json!("last") };
-        let capture = json!({"x": {"layers": layers, "tokens": tokens}});
+        let tokens = if edit.is_multiple_of(2) { "all" } else { "generated" };
+        let capture = |tokens: &str| json!({"x": {"layers": layers, "tokens": tokens}});
         let generate = json!({"max_tokens": 8, "stop": {"plugin": "loop"}});
         bench.write(
             "write.yaml",
-            &json!({"model": {"source": SMOL}, "capture": capture, "generate": generate, "plugins": plugins})
+            &json!({"model": {"source": SMOL}, "capture": capture(tokens), "generate": generate, "plugins": plugins})
                 .to_string(),
         );
-        bench.write("read.yaml", &json!({"model": {"source": SMOL}, "capture": capture}).to_string());
+        bench.write("read.yaml", &json!({"model": {"source": SMOL}, "capture": capture("all")}).to_string());
     };
     save(0);
     let (host, is_over, requests) = (Host::start(bench.serve()), AtomicBool::new(false), AtomicU64::new(0));
@@ -96,7 +96,9 @@ pub fn soak(bench: &Bench, minutes: u64) {
         tenths[9] / tenths[2]
     );
     println!("  {requests:?} requests, {} edits, {} model loads", samples.len(), host.metric("model_loads_total"));
-    println!("  {} tokens were reused", host.metric("cached_tokens_total"));
+    let reused = host.metric("cached_tokens_total");
+    assert!(reused > 0, "the soak did not exercise reuse");
+    println!("  {reused} tokens were reused");
 }
 
 /// A request of 2,000 tokens beside a stream: its time against its time alone, and the stream's longest gap.
