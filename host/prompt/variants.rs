@@ -1,6 +1,7 @@
 //! Several prompts from one record, such as the two sides of a contrastive pair, or one for each answer that is drawn.
 
 use indexmap::IndexMap;
+use serde_json::Value as Json;
 
 use super::{Error, Parameter, Record, Template, is_same_name};
 
@@ -49,8 +50,9 @@ impl Variants {
         for (name, Parameter { allowed, default, .. }) in &self.parameters {
             let own = record.columns.keys().find(|column| is_same_name(column, name)).cloned();
             let own = own.and_then(|column| record.columns.shift_remove(&column));
-            // An empty cell is a missing value, unless an empty text is allowed.
-            let own = own.filter(|it| !it.is_null() && (*it != "" || allowed.check(it).is_ok()));
+            // A blank cell is a missing value, unless such a text is allowed.
+            let is_blank = |cell: &Json| cell.as_str().is_some_and(|text| text.trim().is_empty());
+            let own = own.filter(|it| !it.is_null() && (!is_blank(it) || allowed.check(it).is_ok()));
             let value = allowed.check(own.as_ref().unwrap_or(default));
             let wrong = |problem| Error::Column(format!("{}: the parameter `{name}` {problem}", place(&record)));
             let value = value.map_err(wrong)?;

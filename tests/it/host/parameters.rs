@@ -61,6 +61,22 @@ fn a_requests_values_and_read_outs_are_those_of_a_run_whose_rows_have_the_values
 }
 
 #[test]
+fn a_blank_cell_gets_the_default() {
+    let work = Work::with_tiny_model();
+    work.write("rows.csv", "text,alpha\nq,1.5\nq,\nq, \nq, 1.50\n");
+    let run = work.run(
+        "model: {source: tiny.gguf}
+parameters: {alpha: {min: -2, max: 2, default: 1.5}}
+prompts: {file: rows.csv, template: '{{ text }} {{ alpha }}'}
+capture: {x: {layers: 0}}",
+        &[],
+    );
+    let rows = run.array("x");
+    (1..4)
+        .for_each(|row| assert_equal(rows.slice(ndarray::s![row..=row, .., ..]), rows.slice(ndarray::s![..1, .., ..])));
+}
+
+#[test]
 fn a_value_out_of_range_is_refused_however_it_is_sent() {
     let work = with_vector();
     work.write("served/p.yaml", pipeline());
